@@ -20,6 +20,7 @@ from specdec.ops.tree import Growth, Hint, Tree, levels_of
 RAREST = tl.constexpr(tree.RAREST)
 UNITS = tl.constexpr(1024.0)  # to a nat
 ABSENT = tl.constexpr(1 << 22)  # more than any path costs, and the sum of the two leaves a byte free in an int32
+LISTS_READ_AHEAD = tl.constexpr(1024)
 
 
 @triton.jit(
@@ -104,14 +105,17 @@ def grow_kernel(
     LEVEL: tl.constexpr = (K + 1) * BLOCK
     row, node = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_N)
     children += row * levels * LEVEL
-    first = tl.load(children + K * BLOCK)
+    # Reading all the lists' heads at once brings them into the L1 cache, so that no round of the loop waits for the L2.
+    lists = tl.arange(0, LISTS_READ_AHEAD)
+    first = tl.sum(tl.where(lists == K, tl.load(children + lists * BLOCK, lists < levels * (K + 1), 0), 0), 0)
 
     # By node: its path's cost; and of the child that it offers, the path's cost, and place in `children` << 8 | option.
     cost = tl.zeros([BLOCK_N], tl.int32)
     offered_cost = tl.where(node == 0, first >> 8, ABSENT)
     offered = tl.where(node == 0, (K * BLOCK) << 8 | first & 255, 0)
     came_as, parent_of = tl.zeros([BLOCK_N], tl.int32), tl.where(node == 0, 0, -1)
-    lineage = tl.full([BLOCK_N], 1, tl.int64) << node.to(tl.int64) | 1
+    # Its ancestors' bits, in halves, since only sums of 32 bits take one instruction.
+    low, high = tl.where(node < 32, 1 << (node & 31), 0) | 1, tl.where(node < 32, 0, 1 << (node & 31))
     for new in range(1, nodes):
         best = tl.min(offered_cost << 6 | node, 0)
         parent, total = best & 63, best >> 6
@@ -122,7 +126,8 @@ def grow_kernel(
         sibling = tl.load(children + sibling_at, (total < ABSENT) & (sibling_at % BLOCK != 0), ABSENT << 8)
         child = tl.load(children + child_at, (total < ABSENT) & (depth < levels), ABSENT << 8)
 
-        lineage |= tl.where(is_new, tl.sum(tl.where(is_parent, lineage, 0), 0), 0)
+        low |= tl.where(is_new, tl.sum(tl.where(is_parent, low, 0), 0), 0)
+        high |= tl.where(is_new, tl.sum(tl.where(is_parent, high, 0), 0), 0)
         cost, came_as = tl.where(is_new, total, cost), tl.where(is_new, taken, came_as)
         parent_of = tl.where(is_new, parent, parent_of)
         entry, entry_at = tl.where(is_new, child, sibling), tl.where(is_new, child_at, sibling_at)
@@ -138,7 +143,7 @@ def grow_kernel(
     tl.store(drafts + row * (nodes - 1) + node - 1, token, (node > 0) & (node < nodes))
     tl.store(parents + row * nodes + node, parent_of, node < nodes)
     tl.store(depths + row * nodes + node, tl.where(node > 0, level + 1, 0), node < nodes)
-    tl.store(ancestors + row * nodes + node, lineage, node < nodes)
+    tl.store(ancestors + row * nodes + node, high.to(tl.int64) << 32 | low.to(tl.uint32).to(tl.int64), node < nodes)
 
 
 def grow_tree(
