@@ -12,7 +12,8 @@ MASKS = [(True, None), (False, None), (True, 21), (False, 5)]
 
 @pytest.fixture(autouse=True)
 def short_sequences_are_split(monkeypatch):
-    monkeypatch.setattr(kernel, "KEYS_PER_SPLIT", 64)
+    choose = kernel.choose_launch
+    monkeypatch.setattr(kernel, "choose_launch", lambda *sizes: choose(*sizes)._replace(keys_per_split=64))
 
 
 def dense_attention(q, keys, values, batch, causal, window):

@@ -22,7 +22,6 @@ from specdec.ops.quantize.kernel import quantize
 from specdec.ops.strides import dense_rows
 
 MAX_SPLITS = 32
-KEYS_PER_SPLIT = 256  # of the longest sequence; with fewer, combining costs more than splitting saves
 MOST_FUSED_SPLITS = 4  # a token's one program is slower at more than two launches are
 CHUNK = 512  # channels that one program combines and rounds to NVFP4
 UNBOUNDED = 2**30  # further than any key, and still safe to add to an index in int32
@@ -35,6 +34,7 @@ class Launch(NamedTuple):
     stages: int  # shared between the page lookup and the load that depends on it: 3 fetch one tile ahead, 5 two
     programs: int  # how many fill the GPU
     registers: int | None = None  # per thread; left alone, the compiler takes so many that fewer programs share an SM
+    keys_per_split: int = 256  # of the longest sequence; with fewer, combining costs more than splitting saves
 
 
 @cache
@@ -46,7 +46,9 @@ def choose_launch(queries: int, dim: int, element_size: int) -> Launch:
     if queries <= 16:
         return Launch(16, 64, 4, 5, 128 if large_heads else 512, 80 if small_heads else None)
     if queries <= 256:
-        return Launch(64, 32, 4, 5, 128) if large_heads else Launch(64, 64, 4, 5, 256, 168 if small_heads else None)
+        if small_heads:
+            return Launch(64, 64, 4, 5, 256, 168, keys_per_split=384)
+        return Launch(64, 32, 4, 5, 128) if large_heads else Launch(64, 64, 4, 5, 256)
     return Launch(128, 32 if large_heads else 64, 8, 5, 128, 128 if small_heads else None)
 
 
@@ -258,7 +260,7 @@ def attention(
     block_k = min(launch.keys, batch.page_size)
     block_d = max(16, triton.next_power_of_2(dim))
     query_tiles = triton.cdiv(batch.width * group, launch.queries)
-    most_splits = min(page_table.shape[1] * batch.page_size // KEYS_PER_SPLIT, MAX_SPLITS)
+    most_splits = min(page_table.shape[1] * batch.page_size // launch.keys_per_split, MAX_SPLITS)
     splits = max(1, min(launch.programs // (rows * kv_heads * query_tiles), most_splits))
     behind = UNBOUNDED if window is None else min(window - 1, UNBOUNDED)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 FOLDER = Path(__file__).parent
 LINE = 128  # bytes of each weight row that a stage holds
 MOST_SHARED_BYTES = 227 * 1024
+SMALL_WEIGHT_BYTES = 2**22
 INSTRUCTIONS = {"bf16": ("k16.f32.bf16.bf16", ", 0, 0"), "fp8": ("k32.f32.e4m3.e4m3", "")}
 
 
@@ -95,6 +96,9 @@ def choose_tiling(operands: str, rows: int, channels: int, steps: int, processor
     splits = 1
     if channels * token_tiles <= 32 * processors and steps >= 16:  # without splits, tiles would be too narrow
         splits = 4 if not fp4 and (channels < 1024 or (tokens <= 32 and steps < 100)) else 2
+        # A small weight's time goes into starting its clusters, so a window takes fewer of them, or smaller ones.
+        if operands == "bf16" and rows <= 64 and channels * steps * LINE <= SMALL_WEIGHT_BYTES:
+            splits, processors = (2, processors) if rows > 32 else (splits, processors * 5 // 9)
     widest, unit = (96, 16) if fp4 else (256 if tokens <= 128 else 160, 8)
     blocks = max(1, processors // (splits * token_tiles))
     rounds = -(-channels // (widest * blocks))
