@@ -16,7 +16,7 @@ from specdec.engine.readback import Readback
 from specdec.engine.request import Request
 from specdec.sampling.sampler import Mode
 
-MOST_TREE_TOKENS = 2048  # in a step; more would take much memory for logits, and a GPU is long since full
+MOST_TREE_TOKENS = 2048  # in a step, or as many as the chain; more would take much memory for logits, and gain little
 
 
 class Automatic:
@@ -29,7 +29,7 @@ class Automatic:
         self.backlog.begin()  # now, so that no step waits for its kernel to load
 
     def drafts_for(self, bucket: int) -> list[int]:
-        return affordable(self.drafts, bucket)
+        return affordable(self.drafts, bucket, self.block_size)
 
     def __call__(self, requests: list[Request], mode: Mode) -> Readback:
         slots, bucket, chooser = [r.slot for r in requests], self.launch.bucket(len(requests)), self.choosers[mode]
@@ -57,8 +57,8 @@ class Automatic:
         return Readback(requests, result, step.drafts, report)
 
 
-def affordable(drafts: Sequence[int], bucket: int) -> list[int]:
-    return [draft for draft in drafts if draft in (NO_DRAFT, CHAIN) or bucket * draft <= MOST_TREE_TOKENS]
+def affordable(drafts: Sequence[int], bucket: int, block_size: int) -> list[int]:
+    return [draft for draft in drafts if draft <= max(block_size, MOST_TREE_TOKENS // bucket)]
 
 
 def kept_by_draft(rows: list[list[int]], draft: int, others: Sequence[int], block_size: int) -> dict[int, float]:
@@ -69,8 +69,8 @@ def kept_by_draft(rows: list[list[int]], draft: int, others: Sequence[int], bloc
     for other in others:
         if NO_DRAFT < other < draft:
             kept[other] = fmean([min(row[0], (row[-2] & (1 << other) - 1).bit_count()) for row in rows])
-        elif other == CHAIN and draft > block_size:  # a smaller tree too often ends before the chain has gone wrong
-            kept[other] = fmean([min(row[0], row[-1]) for row in rows])
+        elif other == CHAIN and draft >= block_size:  # a smaller tree too often ends before the chain has gone wrong
+            kept[other] = fmean([min(row[0] + 1, row[-1]) for row in rows])
     return kept
 
 

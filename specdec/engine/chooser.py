@@ -1,7 +1,7 @@
 """Which draft gives the most tokens a second, by what recent steps cost and kept. It knows no clock and no device."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from specdec.engine.drafts import CHAIN, NO_DRAFT, width_of
 
@@ -9,10 +9,12 @@ KEPT_MEMORY = 32  # rows, or steps, after which the level of acceptance counts f
 COST_MEMORY = 4  # steps, likewise
 CREDIT = 3.0  # drafts that are counted as kept from the start, so that a few early misses do not end drafting
 DOUBT = 1.0  # over the root of the rows seen, the share of its drafts that a draft may keep beyond those seen
+LEVEL_DOUBT = 0.7  # likewise for all drafts, over the root of the recent rows; so a pause ends if drafts were close
 HOPE = 2.0  # a draft that has never run may keep this many times the drafts that the best one so far does
 MARGIN = 1.03  # by which a draft must promise more than the one in use
 SURPRISE = 1.3  # a step that is slower than expected by more than this was disturbed; if faster, the earlier one was
 PROBING = 0.005  # the share of the time that trying one of the other drafts may lose
+COST_PROBING = 0.001  # and if only its cost is in doubt, since the steps in use tell what it would keep
 LONGEST_WAIT = 500  # steps; one slow measurement must not rule a draft out for good
 
 
@@ -59,7 +61,8 @@ class Chooser:
         self.kept, self.rows_seen = Relative(), Counter[int]()  # tokens a row and step
         self.costs: dict[int, Relative] = defaultdict(Relative)  # seconds a step, by batch bucket
         self.bounds: dict[tuple[int, int], float] = {}  # on the costs that are not known; kept to spare the host
-        self.best = CHAIN
+        self.told_of: dict[int, Container[int]] = defaultdict(tuple)  # the drafts that each one's result tells of
+        self.best = NO_DRAFT
         self.steps, self.drafted_rows, self.last_run = 0, 0, dict.fromkeys(drafts, 0)
         self.awaited: set[int] = set()
 
@@ -67,15 +70,15 @@ class Chooser:
         """One of `drafts`, which hold NO_DRAFT and CHAIN and get wider, for a batch of `bucket` rows."""
         self.steps += 1
         self.kept.fade(1 - 1 / KEPT_MEMORY)
-        rates = {draft: self.hoped_tokens(draft) / self.cost(bucket, draft) for draft in drafts}
+        rates = {draft: tokens / self.cost(bucket, draft) for draft, tokens in self.hoped_tokens(drafts).items()}
         if tried := [draft for draft in drafts if draft in self.costs[bucket]]:
             self.best = max(tried, key=lambda draft: rates[draft] * (MARGIN if draft == self.best else 1))
         elif self.best not in drafts:
             self.best = CHAIN
 
         choice = self.best
-        if self.steps == 2 and self.awaited:  # nothing is known yet, and this is the cheapest to learn
-            choice = NO_DRAFT
+        if self.steps == 2 and self.awaited:  # the first step's result is still under way
+            choice = CHAIN
         elif tried and self.awaited <= {self.best}:  # one trial at a time
             promising = [draft for draft in drafts if draft not in tried and rates[draft] > MARGIN * rates[self.best]]
             choice = next(iter(promising + self.due(bucket, rates)), choice)
@@ -96,30 +99,33 @@ class Chooser:
         if kept:
             self.kept.fade(max(0.75, 1 - (bucket - 1) / KEPT_MEMORY))
             self.kept.add(kept, bucket, max(0.7, 1 - bucket / (2 * KEPT_MEMORY)))
+            self.told_of[draft] = kept.keys()
             self.drafted_rows += bucket
             self.rows_seen.update(dict.fromkeys(kept, bucket))
 
     def due(self, bucket: int, rates: Mapping[int, float]) -> list[int]:
         """The drafts that have waited so long that another try loses no more than their share of the time."""
-        step, due, others = self.cost(bucket, self.best), [], [draft for draft in rates if draft != self.best]
+        step, due = self.cost(bucket, self.best), []
+        others = [draft for draft in rates if draft != self.best and draft in self.costs[bucket]]
         if self.best == NO_DRAFT:  # one draft is enough to show that acceptance has risen
-            others = sorted(others, key=rates.__getitem__)[-1:]
+            others = [max(others, key=rates.__getitem__, default=CHAIN)]
         for draft in others:
             loss = self.cost(bucket, draft) / step * (1 - rates[draft] / rates[self.best])  # in steps
-            if self.steps - self.last_run[draft] > min(max(loss, 0.05) / PROBING, LONGEST_WAIT):
+            share = COST_PROBING if draft == NO_DRAFT or draft in self.told_of[self.best] else PROBING
+            if self.steps - self.last_run[draft] > min(max(loss, 0.05) / share, LONGEST_WAIT):
                 due.append(draft)
         return due
 
-    def hoped_tokens(self, draft: int) -> float:
+    def hoped_tokens(self, drafts: Sequence[int]) -> dict[int, float]:
         """A row and step. The less is known, the more is hoped, so that a draft gets tried until it is known."""
-        if draft == NO_DRAFT:
-            return 1
-        if draft in self.kept:  # a tree holds every smaller one
-            within = [other for other in self.kept.sums if other == draft or NO_DRAFT < other < draft]
-            drafts = max(0, *(self.kept[other] - 1 for other in within)) * (1 + DOUBT / self.rows_seen[draft] ** 0.5)
-        else:
-            drafts = HOPE * max([0, *(self.kept[other] - 1 for other in self.kept.sums)])
-        return min(1 + drafts + CREDIT / (self.drafted_rows + 1e-9), self.widths[draft])
+        seen = {draft: self.kept[draft] - 1 for draft in self.kept.sums}
+        hoped = {}
+        for draft in seen:  # a tree holds every smaller one
+            within = [kept for other, kept in seen.items() if other == draft or NO_DRAFT < other < draft]
+            hoped[draft] = max(0, *within) * (1 + DOUBT / self.rows_seen[draft] ** 0.5)
+        unseen, credit = HOPE * max([0, *hoped.values()]), CREDIT / (self.drafted_rows + 1e-9)
+        staleness = 1 + LEVEL_DOUBT / max([1, *self.kept.weights.values()]) ** 0.5
+        return {draft: min(1 + staleness * hoped.get(draft, unseen) + credit, self.widths[draft]) for draft in drafts}
 
     def cost(self, bucket: int, draft: int) -> float:
         if draft in self.costs[bucket]:

@@ -6,7 +6,7 @@ from random import Random
 import numpy as np
 import pytest
 
-from specdec.engine.automatic import affordable
+from specdec.engine.automatic import affordable, kept_by_draft
 from specdec.engine.chooser import Chooser, Relative
 from specdec.engine.drafts import CHAIN, NO_DRAFT, width_of
 
@@ -35,7 +35,7 @@ def simulate(card, schedule, seed=0, slow_steps=()):
     chooser, random, unread, choices = Chooser(DRAFTS, BLOCK), np.random.default_rng(seed), None, []
     tokens, time = Counter(), Counter()
     for step, (rows, miss) in enumerate(schedule):
-        choices.append(draft := chooser.choose(rows, affordable(DRAFTS, rows)))
+        choices.append(draft := chooser.choose(rows, affordable(DRAFTS, rows, BLOCK)))
         if unread:
             chooser.record(*unread)
         luck = random.random((rows, BLOCK - 1))
@@ -43,7 +43,7 @@ def simulate(card, schedule, seed=0, slow_steps=()):
         for name, other in [("auto", draft), *zip(DRAFTS, DRAFTS)]:
             tokens[name] += rows * means[other]
             time[name] += seconds(card, rows, other, step)
-        told = {d: means[d] for d in DRAFTS[1:] if d == draft or 1 < d < draft or (d == CHAIN and draft > BLOCK)}
+        told = {d: means[d] for d in DRAFTS[1:] if d == draft or 1 < d < draft or (d == CHAIN and draft >= BLOCK)}
         measured = seconds(card, rows, draft, step) * random.uniform(0.97, 1.03) * (20 if step in slow_steps else 1)
         unread = rows, draft, measured, told
     rates = {name: tokens[name] / time[name] for name in tokens}
@@ -82,3 +82,31 @@ def test_figures_stay_true_however_far_their_level_drifts():
         figures.fade(0.75)
         figures.add({random.choice([CHAIN, 32]): 32.0 if random.random() < 0.1 else 1.0}, 1, 0.75)
     assert 0.01 < figures[CHAIN] < 1000
+
+
+def test_drafting_resumes_at_a_batch_size_that_was_reached_without_it():
+    _, _, choices = simulate("small model", [(64, 1.0)] * 400 + [(32, 1.0)] * 100 + [(32, 0.07)] * 400)
+    assert choices[300:500].count(NO_DRAFT) > 190 and choices[800:].count(NO_DRAFT) < 5
+
+
+@pytest.mark.parametrize("rows", [1, 8, 32, 128])
+def test_responses_that_begin_easily_do_not_flatter_the_first_draft_tried(rows):
+    schedule = [(rows, miss) for miss in [0.02] * 4 + [0.35] * 296]
+    for seed in range(4):
+        auto, fixed, _ = simulate("small model", schedule, seed)
+        assert auto > 0.93 * max(fixed.values()), seed
+
+
+def test_a_tree_as_wide_as_the_chain_is_affordable_at_any_batch_size():
+    assert affordable(DRAFTS, 32, BLOCK) == DRAFTS
+    assert affordable(DRAFTS, 64, BLOCK) == DRAFTS[:-1]
+    assert affordable(DRAFTS, 512, BLOCK) == [NO_DRAFT, 8, CHAIN, 16]
+
+
+def test_a_trees_result_tells_of_smaller_trees_and_of_a_chain_that_is_no_wider():
+    def row(nodes, chain):
+        return [len(nodes), sum(1 << node for node in nodes), chain]
+
+    rows = [row([0, 1, 5, 9], 2), row([0, 1], 3), [0, 1, 1]]  # the second chain outlasts its tree; the last has ended
+    assert kept_by_draft(rows, 16, DRAFTS, BLOCK) == {16: 3, 8: 2.5, CHAIN: 2.5}
+    assert kept_by_draft(rows, 16, DRAFTS, 32) == {16: 3, 8: 2.5}
