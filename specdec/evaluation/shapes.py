@@ -10,6 +10,7 @@ from specdec.drafters.checkpoint import DrafterCheckpoint
 from specdec.drafters.config import DFLASH2_KEYS, DFlashConfig
 from specdec.drafters.dflash import DFlash
 from specdec.errors import require
+from specdec.hardware import free_bytes
 from specdec.layers.fusion import split_projections
 from specdec.layers.linear import prepack
 from specdec.ops.table import choose_ops, load_ops
@@ -19,6 +20,7 @@ from specdec.targets.frontend import Frontend
 from specdec.targets.target import Target, empty_decoder
 
 SHIPPED = Path(__file__).with_name("shipped")
+LEAST_ROOM = 1.5  # times the weights, for their packed or rounded copies and the drafter
 
 
 def shape_folder(shape: str) -> Path:
@@ -34,11 +36,22 @@ def random_target(shape: str, device: torch.device, dtype: torch.dtype, backend:
     decoder = empty_decoder(config, choose_ops(backend, device, dtype), device, dtype)
     if config.tied_head:
         decoder.lm_head.weight = decoder.embed_tokens.weight
+    if device.type == "cpu":  # whose memory is taken only when written, and whose lack kills the process without a word
+        check_room(shape, decoder)
     decoder.load(split_projections(calmed(randomize(decoder), config), config.shape))
     # With one sign throughout, a tied head would find the last token's embedding in the state, and repeat it for ever.
     decoder.norm.weight.data *= 2 * torch.randint_like(decoder.norm.weight, 2) - 1
     prepack(decoder, decoder.ops)
     return Target(decoder, Frontend(config), None)
+
+
+def check_room(shape: str, model: nn.Module) -> None:
+    needed, free = LEAST_ROOM * sum(weight.nbytes for weight in model.parameters()), free_bytes(torch.device("cpu"))
+    require(
+        needed <= free,
+        f"The shape {shape} needs about {needed / 2**30:.0f} GiB of memory, and {free / 2**30:.0f} are free: "
+        "use a GPU, or give standard.shape= a smaller one.",
+    )
 
 
 def drafter_config(shape: str, kind: str = "dflash2") -> DFlashConfig:

@@ -76,3 +76,11 @@ def test_on_a_gpu_every_kernel_is_timed(bench):
     rows = result()["suites"]["kernels"]
     assert status == 0 and "replay_verify" in stdout and result()["skipped"] == []
     assert len(rows) == 5 and all(0.5 < row["microseconds"] < 5000 for row in rows)
+
+
+@pytest.mark.parametrize("suite", ["decode", "check", "training"])
+def test_a_shape_that_a_cpu_has_no_room_for_is_refused(bench, suite, monkeypatch):
+    monkeypatch.setattr("specdec.evaluation.shapes.free_bytes", lambda _: 2**34)
+    monkeypatch.setattr("specdec.evaluation.shapes.randomize", lambda _: pytest.fail("the weights were written"))
+    status, _, stderr = bench("device=cpu", f"suites=[{suite}]")
+    assert status == 2 and "needs about 24 GiB of memory, and 16 are free" in stderr
