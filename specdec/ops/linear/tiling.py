@@ -96,7 +96,7 @@ def choose_tiling(operands: str, rows: int, channels: int, steps: int, processor
     splits = 1
     if channels * token_tiles <= 32 * processors and steps >= 16:  # without splits, tiles would be too narrow
         splits = 4 if not fp4 and (channels < 1024 or (tokens <= 32 and steps < 100)) else 2
-        # A small weight's time goes into starting its clusters, so a window takes fewer of them, or smaller ones.
+        # Inside a whole step, a small weight is multiplied faster by fewer clusters, or smaller ones.
         if operands == "bf16" and rows <= 64 and channels * steps * LINE <= SMALL_WEIGHT_BYTES:
             splits, processors = (2, processors) if rows > 32 else (splits, processors * 5 // 9)
     widest, unit = (96, 16) if fp4 else (256 if tokens <= 128 else 160, 8)
