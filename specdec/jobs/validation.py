@@ -45,7 +45,7 @@ class Validation:
         engine.warm_up(job.params)
         outputs = engine.generate(self.prompts, [job.params.for_request(index) for index in range(count)])
         drafted = [output for output in outputs if output.step_lengths]
-        return [output for output in drafted if not is_loop(output.token_ids)] or drafted
+        return [output for output in drafted if not is_loop(output.token_ids, job.has_pages)] or drafted
 
 
 def acceptance_of(outputs: Sequence[Output], block_size: int) -> Acceptance:

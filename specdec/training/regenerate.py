@@ -54,13 +54,14 @@ def regenerate(
     tokens, start, (first, second) = 0, perf_counter(), tee(requests())
     with progress_bar("Regenerating", total) as advance:
         for index, output in engine.stream((prompt for prompt, _ in first), (own for _, own in second)):
+            is_page = running[index][0].is_page
             if output.finish_reason is None:
-                if len(output.token_ids) % TOKENS_BETWEEN_LOOP_CHECKS == 0 and is_loop(output.token_ids):
+                if len(output.token_ids) % TOKENS_BETWEEN_LOOP_CHECKS == 0 and is_loop(output.token_ids, is_page):
                     engine.abort(output)  # it then comes once more, finished
                 continue
             sample, prompt_ids, response = running.pop(index)
             if response is None:
-                reason = "loop" if is_loop(output.token_ids) else str(output.finish_reason)
+                reason = "loop" if is_loop(output.token_ids, is_page) else str(output.finish_reason)
                 text = target.frontend.decode(output.token_ids)
                 keep(response := Response(sample.id, sample.name, output.token_ids, text, reason))
             strayed = sample.id in replayed and output.token_ids != response.token_ids

@@ -1,5 +1,6 @@
 import random
 from collections import Counter
+from itertools import count, islice
 
 from specdec.data.loops import is_loop
 
@@ -16,5 +17,14 @@ def test_loops_equal_a_count_of_every_run():
     assert min(found[True], found[False]) > 50
 
 
-def test_the_cap_is_a_loop():
+def test_the_cap_is_a_loop_only_on_a_page():
     assert (is_loop(range(4095)), is_loop(range(4096))) == (False, True)
+    assert not is_loop(range(20000), page=False)
+
+
+def test_reasoning_that_comes_back_to_a_formula_is_no_loop_but_a_long_cycle_is():
+    formula, fresh = list(range(40)), count(100)
+    reasoning = [token for gap in (300, 700, 450, 900, 200) for token in [*formula, *islice(fresh, gap)]]
+    assert is_loop(reasoning) and not is_loop(reasoning, page=False)
+    assert is_loop(reasoning + list(islice(fresh, 1000)) * 4, page=False)
+    assert is_loop(reasoning + [token for gap in (1, 5, 2, 3) for token in [*formula, *islice(fresh, gap)]], page=False)
