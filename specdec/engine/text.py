@@ -1,6 +1,7 @@
 from collections.abc import Sequence
+from functools import partial
 
-from specdec.targets.frontend import Frontend
+from specdec.targets.frontend import EncodedPrompt, Frontend
 
 INCOMPLETE = "\ufffd"  # what a character decodes to while only some of its bytes have come
 
@@ -8,18 +9,26 @@ INCOMPLETE = "\ufffd"  # what a character decodes to while only some of its byte
 class TextStream:
     """The text of a growing list of tokens, cut before the first stop string. Decodes only when asked."""
 
-    def __init__(self, frontend: Frontend, stops: Sequence[str]) -> None:
-        self.frontend, self.stops = frontend, stops
+    def __init__(
+        self,
+        frontend: Frontend,
+        stops: Sequence[str],
+        prompt: EncodedPrompt | None = None,
+        skip_special_tokens: bool = True,
+    ) -> None:
+        self.decode, self.stops = partial(frontend.decode, skip_special_tokens=skip_special_tokens), stops
         self.settled = ""  # the text of the first `decoded` tokens
         self.pending = ""  # the text of the rest, which ends in an incomplete character
         self.decoded = 0
         self.lead: list[int] = []  # tokens just before the rest: a piece's spacing depends on what it follows
+        if prompt is not None and not prompt.opens_reply:
+            self.lead = prompt.token_ids[-1:]
         self.stopped = False
 
     def advance(self, token_ids: list[int]) -> None:
         if self.stopped or len(token_ids) == self.decoded:
             return
-        decode, fresh = self.frontend.decode, token_ids[self.decoded :]
+        decode, fresh = self.decode, token_ids[self.decoded :]
         self.pending = decode(self.lead + fresh)[len(decode(self.lead)) :]
         text = self.settled + self.pending.rstrip(INCOMPLETE)
         found = [at for stop in self.stops if (at := text.find(stop, max(0, len(self.settled) - len(stop)))) >= 0]

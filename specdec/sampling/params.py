@@ -25,6 +25,7 @@ class SamplingParams:
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
+    skip_special_tokens: bool = True  # False prints them too, all but the end tokens
 
     def __post_init__(self) -> None:
         for name in ("max_tokens", "top_k"):
@@ -44,6 +45,8 @@ class SamplingParams:
             and all(text and isinstance(text, str) for text in self.stop_strings),
             f"stop is {self.stop!r}: give a string or a list of strings, none of them empty.",
         )
+        skip = self.skip_special_tokens
+        require(isinstance(skip, bool), f"skip_special_tokens is {skip!r}: give true or false.")
         ids = [] if self.stop_token_ids is None else self.stop_token_ids
         require(
             isinstance(ids, Sequence) and all(isinstance(token, Integral) and token >= 0 for token in ids),

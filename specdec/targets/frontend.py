@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 from specdec.errors import SpecdecError, first_line, require
 from specdec.targets.config import TargetConfig
-from specdec.targets.messages import Message, separate_images
+from specdec.targets.messages import Chat, Message, is_list_of, separate_images
 from specdec.targets.processor import lay_out_images, load_processor
 from specdec.targets.qwen_processor import QwenProcessor
 
@@ -28,9 +28,10 @@ class EncodedPrompt:
     token_ids: list[int]
     tiles: Tiles | None = None
     hint: Sequence[int] = ()  # the tokens of text that the output is expected to hold
+    opens_reply: bool = False  # whether the output starts a message of its own, and does not continue the text
 
 
-Prompt = str | Sequence[int] | Sequence[Message] | EncodedPrompt
+Prompt = str | Sequence[int] | Sequence[Message] | Chat | EncodedPrompt
 Expected = str | Sequence[int]
 
 
@@ -55,7 +56,7 @@ class Frontend:
         own_eos = {self.tokenizer.eos_token_id} if self.tokenizer is not None else set()
         self.eos_token_ids = frozenset(t for t in config.eos_token_ids | own_eos - {None} if t < config.vocab_size)
         # Not every token marked special: a parser's markup is marked so too, and is its output.
-        self.unprinted = frozenset(() if self.tokenizer is None else self.tokenizer.all_special_ids)
+        self.unprinted = self.eos_token_ids.union(() if self.tokenizer is None else self.tokenizer.all_special_ids)
 
     def encode(self, prompt: Prompt) -> EncodedPrompt:
         given: Any = prompt.tolist() if isinstance(prompt, Tensor | np.ndarray) else prompt
@@ -63,12 +64,15 @@ class Frontend:
             return given
         if isinstance(given, str):
             encoded = EncodedPrompt(self.tokenize(given, add_special_tokens=True))
-        elif isinstance(given, Sequence) and all(isinstance(token, Integral) for token in given):
+        elif is_list_of(given, Integral):
             encoded = EncodedPrompt([int(token) for token in given])
-        elif isinstance(given, Sequence) and all(isinstance(message, Mapping) for message in given):
+        elif is_list_of(given, Mapping):
             encoded = self.encode_chat(given)
+        elif isinstance(given, Chat):
+            tools = {} if given.tools is None else {"tools": list(given.tools)}
+            encoded = self.encode_chat(given.messages, **{**given.variables, **tools})
         else:
-            raise SpecdecError("A prompt must be a string, a list of token ids or a list of chat messages.")
+            raise SpecdecError("A prompt must be a string, a list of token ids, a list of chat messages or a Chat.")
         ids, size = encoded.token_ids, self.config.vocab_size
         require(ids, "A prompt is empty: give at least one token.")
         require(min(ids) >= 0 and max(ids) < size, f"A prompt has a token id outside the vocabulary, 0 to {size - 1}.")
@@ -92,11 +96,11 @@ class Frontend:
         except (TemplateError, TypeError) as error:
             raise SpecdecError(f"The target's chat template refuses these messages: {first_line(error)}") from error
         if not images:
-            return EncodedPrompt(self.tokenize(text, add_special_tokens=False))
+            return EncodedPrompt(self.tokenize(text, add_special_tokens=False), opens_reply=True)
         marker = self.processor.image_token
         require(text.count(marker) == len(images), f"A message's text holds {marker}, which marks images: remove it.")
         text, tiles = self.lay_out_images(text, images)
-        return EncodedPrompt(self.tokenize(text, add_special_tokens=False), tiles)
+        return EncodedPrompt(self.tokenize(text, add_special_tokens=False), tiles, opens_reply=True)
 
     def encode_hint(self, hint: Expected) -> list[int]:
         given: Any = hint.tolist() if isinstance(hint, Tensor | np.ndarray) else hint
@@ -120,11 +124,12 @@ class Frontend:
             raise SpecdecError("A prompt holds half of a surrogate pair: give valid Unicode.") from error
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
-    def decode(self, token_ids: Sequence[int]) -> str:
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         """Without a tokenizer there is no text."""
         if self.tokenizer is None:
             return ""
-        printed = [token for token in token_ids if token not in self.unprinted]
+        hidden = self.unprinted if skip_special_tokens else self.eos_token_ids
+        printed = [token for token in token_ids if token not in hidden]
         return self.tokenizer.decode(printed, clean_up_tokenization_spaces=False)
 
     def require_tokenizer(self) -> None:
