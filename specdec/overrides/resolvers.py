@@ -10,7 +10,7 @@ LONGEST_NAME = 100
 
 
 def register_resolvers() -> None:
-    for resolver in (by_device, run_name, job_name, report_folder):
+    for resolver in (by_device, if_new, run_name, job_name, report_folder):
         OmegaConf.register_new_resolver(resolver.__name__, resolver, replace=True)
 
 
@@ -18,6 +18,11 @@ def by_device(cpu: object, gpu: object, *, _root_: DictConfig) -> object:
     from specdec.hardware import choose_device  # not at the top, so that --help does not wait for torch
 
     return gpu if choose_device(_root_.device).type == "cuda" else cpu
+
+
+def if_new(value: object, *, _parent_: DictConfig) -> object:
+    """Null for a trained DFlash drafter, which has its own."""
+    return None if _parent_.path is not None and _parent_.kind in ("dflash", "dflash2") else value
 
 
 def run_name(target: str, data: str | None) -> str:
