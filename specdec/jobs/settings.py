@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from specdec.engine.settings import EngineSettings
 from specdec.errors import require, require_choice, require_positive
 from specdec.evaluation.evaluate import EvaluateSettings
+from specdec.keys import FreeText, PathText
 from specdec.quant.layers import Execution
 from specdec.training.settings import DrafterSettings, TrainSettings
 
 
 @dataclass
 class TargetSettings:
-    path: str
+    path: PathText
     dtype: str
     backend: str
     fuse_quantization: bool = True
@@ -23,18 +24,18 @@ class TargetSettings:
 
 @dataclass
 class DataSettings:
-    path: str | None
-    instruction: str
+    path: PathText | None
+    instruction: FreeText
     held_out: int
     held_out_documents: list[str]
     excluded_documents: list[str]
     max_train: int | None
     workers: int | None
     subset: str | None = None
-    split: str | None = None
-    prompt_column: str | None = None
-    response_column: str | None = None
-    template: str | None = None
+    split: FreeText | None = None
+    prompt_column: FreeText | None = None
+    response_column: FreeText | None = None
+    template: FreeText | None = None
 
     def __post_init__(self) -> None:
         require_positive("data", self, "held_out", "max_train")
@@ -80,7 +81,7 @@ class WandbSettings:
 
 @dataclass
 class Settings:
-    out: str
+    out: PathText
     overwrite: bool
     seed: int
     device: str
@@ -93,7 +94,7 @@ class Settings:
     train: TrainSettings
     evaluate: EvaluateSettings
     wandb: WandbSettings
-    prompt: str | None = None
+    prompt: FreeText | None = None
     hints: bool = True
 
     def __post_init__(self) -> None:
