@@ -1,18 +1,17 @@
 """Drafters on disk. We write the DFlash authors' layout, and read that of `speculators` too."""
 
-import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from specdec.drafters.config import DFlashConfig
 from specdec.drafters.speculators import is_speculators, take_vocabulary, to_authors_json
 from specdec.errors import require
-from specdec.storage.files import check_version, read_json, write_json
+from specdec.storage.files import check_version, read_json, write_json, writing
 from specdec.storage.hub import SMALL_FILES, WEIGHTS, find_folder, read_tensors
+from specdec.storage.tensors import write_tensors
 from specdec.targets.target import Target
 
 VOCABULARY_FILE = "draft_vocabulary.json"
@@ -42,13 +41,13 @@ class DrafterCheckpoint:
             )
 
     def save(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
         # Cloned because the parts of a fused projection share memory, which safetensors refuses.
         tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in self.tensors.items()}
-        save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+        write_tensors(folder / "model.safetensors", tensors)
         dtype = str(tensors["fc.weight"].dtype).removeprefix("torch.")
         write_json(folder / "config.json", self.config.to_json() | {"dtype": dtype})
-        shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors lets only its owner read
         if self.vocabulary is None:
             (folder / VOCABULARY_FILE).unlink(missing_ok=True)
         else:

@@ -10,10 +10,12 @@ from torch import Tensor
 from specdec.evaluation.fidelity import Fidelity, Judge
 from specdec.evaluation.transcripts import Pass, Transcripts
 from specdec.layers.linear import Linear
-from specdec.ops.formats import BLOCK, InputFormat
+from specdec.ops.formats import BLOCK, InputFormat, Quantized
 from specdec.progress import progress_bar
 from specdec.quant.layers import HEAD, Execution, RoundedLayer, body_layers
 from specdec.quant.rounding import InputStatistics, nvfp4_scale, round_calibrated, round_to_nearest
+from specdec.quant.writing import read_matrix, write_matrix
+from specdec.storage.journal import Stage, Stages
 
 Formats = Mapping[str, str]  # by layer; one that is left out stays as it is
 PROMPT_WEIGHT = 0.1  # against a response's token; a prompt's reaches the output only through its keys and values
@@ -49,10 +51,16 @@ def watch(seen: InputStatistics, weights_by_pass: Iterator[Tensor], _layer: obje
 
 class Calibration:
     def __init__(
-        self, transcripts: Transcripts, wanted: Mapping[str, list[str]], calibrated: bool, fp8_activations: bool
+        self,
+        transcripts: Transcripts,
+        wanted: Mapping[str, list[str]],
+        calibrated: bool,
+        fp8_activations: bool,
+        stages: Stages,
     ) -> None:
         """Rounds the layers to their `wanted` formats. It goes by depth, and so holds few layers' statistics."""
         self.decoder, self.calibrated, self.fp8_activations = transcripts.decoder, calibrated, fp8_activations
+        self.stages = stages
         self.originals = body_layers(self.decoder) | {HEAD: self.decoder.lm_head}
         self.rounded: dict[tuple[str, str], RoundedLayer] = {}
         states, device = transcripts.inputs(), transcripts.target.device
@@ -77,11 +85,21 @@ class Calibration:
     def round(self, name: str, formats: list[str], seen: InputStatistics) -> None:
         weight = self.originals[name].weight
         for format in formats:
-            matrix = round_calibrated(weight, format, seen) if self.calibrated else round_to_nearest(weight, format)
+            matrix = self.fitted(name, format, seen) if self.calibrated else round_to_nearest(weight, format)
             inputs = InputFormat(nvfp4_scale(seen.peak)) if format == "nvfp4" else InputFormat()
             self.rounded[name, format] = RoundedLayer(
                 matrix, inputs if format == "nvfp4" or self.fp8_activations else None
             )
+
+    def fitted(self, name: str, format: str, seen: InputStatistics) -> Quantized:
+        """Fitting takes far longer than gathering `seen`, so each result is kept beside the stages."""
+        weight, path = self.originals[name].weight, self.stages.path.with_name(f"{name}.{format}.safetensors")
+        if path.name in self.stages and path.exists():
+            return read_matrix(path, weight.device, weight.dtype)
+        matrix = round_calibrated(weight, format, seen)
+        write_matrix(path, matrix)
+        self.stages.append(Stage(path.name, None))
+        return matrix
 
     def layers(self, formats: Formats, nearest: bool = False) -> dict[str, RoundedLayer]:
         layers = {name: self.rounded[name, format] for name, format in formats.items() if format != "bf16"}
@@ -114,7 +132,9 @@ class Calibration:
         with progress_bar("Sensitivity", len(trials)) as advance:
             for name, format in trials:
                 states, start = judge.transcripts.advance(states, start, layer_index(name)), layer_index(name)
-                with self.applied({name: format}, self.decoder.execution):
-                    found[name, format] = judge.measure(states, start).kl
+                if (stage := f"sensitivity of {name} in {format}") not in self.stages:
+                    with self.applied({name: format}, self.decoder.execution):
+                        self.stages.append(Stage(stage, judge.measure(states, start).kl))
+                found[name, format] = self.stages[stage].result
                 advance("")
         return found

@@ -9,14 +9,9 @@ import torch
 from torch import Tensor
 
 from specdec.cache.pages import CacheLayout
-from specdec.data.loops import is_loop
-from specdec.engine.engine import Engine
-from specdec.engine.output import Output
 from specdec.hardware import upload
 from specdec.layers.attention import PagedAttention
 from specdec.ops.batch import Batch, locate
-from specdec.progress import progress_bar
-from specdec.sampling.params import SamplingParams
 from specdec.targets.frontend import EncodedPrompt
 from specdec.targets.qwen_vision import QwenVisionTower
 from specdec.targets.target import Target
@@ -24,7 +19,6 @@ from specdec.targets.target import Target
 PAGE_SIZE = 64
 TOKENS_PER_PASS = {"cpu": 2048, "cuda": 32768}
 ROWS_PER_PASS = 16  # each takes a hybrid's recurrent state
-TOKENS_BETWEEN_LOOP_CHECKS = 256
 
 Answered = tuple[EncodedPrompt, list[int]]
 State = tuple[Tensor, Tensor | None]  # a layer's input and the residual
@@ -48,21 +42,6 @@ def remembering_images(target: Target) -> Iterator[None]:
         yield
     finally:
         del vars(vision)["forward"]
-
-
-def answer(engine: Engine, prompts: Sequence[EncodedPrompt], params: SamplingParams, label: str) -> list[Output]:
-    """A response that loops is cut short."""
-    outputs, checks = {}, [0] * len(prompts)
-    with progress_bar(label, len(prompts)) as advance:
-        for index, output in engine.stream(prompts, map(params.for_request, range(len(prompts)))):
-            if output.finish_reason is not None:
-                outputs[index] = output
-                advance("")
-            elif (due := len(output.token_ids) // TOKENS_BETWEEN_LOOP_CHECKS) > checks[index]:
-                checks[index] = due
-                if is_loop(output.token_ids):
-                    engine.abort(output)
-    return [outputs[index] for index in range(len(prompts))]
 
 
 @dataclass

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,11 @@ from specdec.evaluation.recurrent_bench import RecurrentSettings, measure_memory
 from specdec.evaluation.step_profile import profile_steps
 from specdec.hardware import choose_device, describe_device
 from specdec.jobs.training_bench import TrainingBenchSettings, time_training
+from specdec.keys import PathText
 from specdec.server.bench import ServerBenchSettings, compare_with_engine
+from specdec.storage.claim import claimed
 from specdec.storage.files import write_json
+from specdec.storage.journal import Stages
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +34,7 @@ FORMAT_VERSION = 1
 
 @dataclass
 class BenchSettings:
-    out: str
+    out: PathText
     seed: int
     device: str
     suites: list[str]
@@ -84,14 +88,16 @@ def bench(settings: BenchSettings) -> None:
         log.warning(notice)
     results = {}
     about = {"device": describe_device(device), "torch": torch.__version__, "settings": asdict(settings)}
-    with torch.no_grad(), torch.cuda.device(device if on_gpu else -1):
+    with claimed(settings.out, path.name), torch.no_grad(), torch.cuda.device(device if on_gpu else -1):
+        stages = Stages(path.with_name("bench.partial.jsonl"), about, overwrite=True)
         for name in settings.suites:
             if name not in skipped:
                 torch.manual_seed(settings.seed)
-                results[name] = SUITES[name].run(settings, device)
+                results[name] = stages.recall(name, partial(SUITES[name].run, settings, device))
                 print_rows(SUITES[name].title, results[name])
                 # After each suite, so that one that fails loses none of the others.
                 write_json(path, {"format_version": FORMAT_VERSION, **about, "skipped": skipped, "suites": results})
+        stages.remove()
     log.info("Measured on %s. Details: %s", about["device"], path)
 
 

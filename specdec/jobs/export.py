@@ -1,6 +1,7 @@
 """`specdec export`: a drafter for another engine, measured as that engine will see it."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,8 @@ from specdec.jobs.job import Job
 from specdec.jobs.model_card import launch_lines, model_card
 from specdec.jobs.provenance import Provenance
 from specdec.jobs.settings import Settings
-from specdec.storage.files import read_json, replacing_folder, write_json
+from specdec.storage.claim import claimed
+from specdec.storage.files import read_json, replacing_folder, write_json, write_text
 
 log = logging.getLogger(__name__)
 
@@ -43,14 +45,15 @@ class ExportSettings(Settings):
 
 def export(settings: ExportSettings) -> None:
     require(settings.drafter.is_dflash, f"drafter={settings.drafter.kind} cannot be exported: give a DFlash drafter.")
-    job = Job(settings)
-    path = trained_path(job)
-    checkpoint, source = job.read_drafter(path), drafter_folder(path)
-    check_tensors(checkpoint)
-    if settings.export.check:
-        check(job, checkpoint, source)
-    else:
-        write(job, checkpoint, source, settings.export)
+    with nullcontext() if settings.export.check else claimed(settings.out, "export/"):
+        job = Job(settings)
+        path = trained_path(job)
+        checkpoint, source = job.read_drafter(path), drafter_folder(path)
+        check_tensors(checkpoint)
+        if settings.export.check:
+            check(job, checkpoint, source)
+        else:
+            write(job, checkpoint, source, settings.export)
 
 
 def check(job: Job, checkpoint: DrafterCheckpoint, source: Path) -> None:
@@ -86,7 +89,7 @@ def write(job: Job, checkpoint: DrafterCheckpoint, source: Path, options: Export
             measure(job, DrafterCheckpoint.read(folder), checkpoint, source) if options.measure else None
         )
         write_json(folder / "export.json", record)
-        (folder / "README.md").write_text(model_card(exported.config, record), encoding="utf-8")
+        write_text(folder / "README.md", model_card(exported.config, record))
 
     for caution in cautions:
         log.warning("%s", caution)

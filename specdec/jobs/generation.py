@@ -2,17 +2,23 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import tee
 from pathlib import Path
+from time import perf_counter
+from typing import Any
 
-from specdec.data.loops import is_loop
 from specdec.data.samples import Sample
 from specdec.engine.engine import Engine
-from specdec.engine.output import Output
-from specdec.errors import require
+from specdec.errors import SpecdecError, require
 from specdec.evaluation.evaluate import describe_output
 from specdec.jobs.job import Job
+from specdec.jobs.resuming import drafting_settings, output_settings
 from specdec.progress import progress_bar
+from specdec.sampling.params import SamplingParams
+from specdec.storage.files import replacing_file, write_text, writing
+from specdec.storage.journal import Journal, whole_lines
 from specdec.targets.frontend import EncodedPrompt
 
 log = logging.getLogger(__name__)
@@ -20,74 +26,124 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 
+@dataclass
+class Generation:
+    """A row of generations.jsonl, with its sample's place in the data as `id`."""
+
+    id: str
+    name: str
+    loop: bool
+    text: str
+    finish_reason: str
+    token_ids: list[int]
+    step_lengths: list[int]
+    refused_ids: list[int | None]
+
+
 def print_response(job: Job, engine: Engine) -> None:
+    start = perf_counter()
     for _, output in engine.stream([job.samples[0].prompt()], job.params):
         print(output.new_text(), end="", flush=True)
     print()
-    report([output])
+    report([describe_output("prompt", output)], len(output.token_ids), perf_counter() - start)
 
 
-def check_unwritten(job: Job) -> None:
-    path = job.out / "generations.jsonl"
-    require(job.settings.overwrite or not path.exists(), f"{path} exists: choose another out=, or overwrite=true.")
+class Generations:
+    """A line in generations.jsonl for each sample, in the data's order, and a text file for each page.
+
+    Until the last is decoded, the lines gather in generations.jsonl.partial in the order that they finish.
+    """
+
+    def __init__(self, job: Job) -> None:
+        """Only reads, and refuses to replace what other settings left."""
+        self.job, self.path, self.pages = job, job.out / "generations.jsonl", job.out / "pages"
+        made_with, overwrite = output_settings(job, job.samples), job.settings.overwrite
+        header = {"format_version": FORMAT_VERSION, "made_with": made_with}
+        self.header = json.dumps(header | {"drafted_with": drafting_settings(job, job.settings.drafter.path)}) + "\n"
+        self.is_complete = self.path.exists() and not overwrite
+        if self.is_complete and next(whole_lines(self.path), None) != self.header.encode():
+            raise SpecdecError(f"{self.path} exists: choose another out=, or overwrite=true.")
+        self.journal = Journal(job.out / "generations.jsonl.partial", Generation, made_with, overwrite)
+
+    def write(self, engine: Engine) -> None:
+        if self.journal:
+            log.info("Going on after %d of %d prompts", len(self.journal), len(self.job.samples))
+        for sample, row in self.finished():  # the documents may have been renamed since
+            self.write_page(sample, row["text"])
+        start = perf_counter()
+        tokens = self.decode(engine)
+        seconds = perf_counter() - start
+        require(self.journal, "None of the prompts could be read: see the lines above.")
+        self.remove_stale_pages()
+        with (
+            replacing_file(self.path) as partial,
+            partial.open("w", encoding="utf-8", errors="backslashreplace") as file,
+        ):
+            file.write(self.header)
+            file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for _, row in self.finished())
+        report((row for _, row in self.finished()), tokens, seconds)
+        self.journal.remove()
+        log.info("Wrote %s%s", self.path, f", and each page under {self.pages}" if self.job.has_pages else "")
+
+    def decode(self, engine: Engine) -> int:
+        """The samples that the journal lacks. Returns the number of new tokens."""
+        job, taken, tokens = self.job, [], 0
+        places = {id(sample): place for place, sample in enumerate(job.samples) if str(place) not in self.journal}
+
+        def requests() -> Iterator[tuple[EncodedPrompt, SamplingParams]]:
+            for sample, prompt in job.encode([job.samples[place] for place in places.values()], job.settings.hints):
+                taken.append(places[id(sample)])
+                yield prompt, job.params.for_request(taken[-1])  # by its place, which no interruption changes
+
+        first, second = tee(requests())
+        with progress_bar("Generating", len(job.samples), len(self.journal)) as advance:
+            for index, output in engine.stream((prompt for prompt, _ in first), (own for _, own in second)):
+                if output.finish_reason is not None:
+                    sample = job.samples[taken[index]]
+                    self.journal.append(Generation(str(taken[index]), **describe_output(sample.name, output)))
+                    self.write_page(sample, output.text)
+                    tokens += len(output.token_ids)
+                    advance("")
+        return tokens
+
+    def finished(self) -> Iterator[tuple[Sample, dict[str, Any]]]:
+        """In the data's order, each with its row of generations.jsonl."""
+        for place, sample in enumerate(self.job.samples):
+            if (found := self.journal.get(str(place))) is not None:
+                yield sample, {key: value for key, value in vars(found).items() if key != "id"} | {"name": sample.name}
+
+    def page_path(self, sample: Sample) -> Path:
+        return self.pages / str(sample.document) / f"{sample.page:04}.txt"
+
+    def write_page(self, sample: Sample, text: str) -> None:
+        if sample.is_page:
+            path = self.page_path(sample)
+            with writing(path.parent):
+                path.parent.mkdir(parents=True, exist_ok=True)
+            write_text(path, text + "\n")
+
+    def remove_stale_pages(self) -> None:
+        """Those that an earlier, longer version of a document left."""
+        written = {self.page_path(sample) for sample, _ in self.finished() if sample.is_page}
+        for document in {path.parent for path in written}:
+            for path in set(document.glob("[0-9][0-9][0-9][0-9].txt")) - written:
+                with writing(path):
+                    path.unlink()
 
 
-def write_responses(job: Job, engine: Engine) -> None:
-    """A line in generations.jsonl for each sample, in the data's order, and a text file for each page."""
-    taken: list[Sample] = []
-
-    def prompts() -> Iterator[EncodedPrompt]:
-        for sample, prompt in job.encode(job.samples, job.settings.hints):
-            taken.append(sample)
-            yield prompt
-
-    params = (job.params.for_request(number) for number in range(len(job.samples)))
-    outputs: dict[int, Output] = {}
-    path, partial, written = job.out / "generations.jsonl", job.out / "generations.jsonl.partial", 0
-    with progress_bar("Generating", len(job.samples)) as advance, partial.open("w", encoding="utf-8") as file:
-        print(json.dumps({"format_version": FORMAT_VERSION}), file=file)
-        for index, output in engine.stream(prompts(), params):
-            if output.finish_reason is None:
-                continue
-            outputs[index] = output
-            if taken[index].is_page:
-                write_page(job.out / "pages", taken[index], output.text)
-            while written in outputs:
-                row = describe_output(taken[written].name, outputs[written])
-                print(json.dumps(row, ensure_ascii=False), file=file, flush=True)
-                written += 1
-            advance("")
-    require(outputs, "None of the prompts could be read: see the lines above.")
-    partial.replace(path)
-    remove_stale_pages(job.out / "pages", taken)
-    report(list(outputs.values()))
-    log.info("Wrote %s%s", path, f", and each page under {job.out / 'pages'}" if job.has_pages else "")
-
-
-def page_path(folder: Path, sample: Sample) -> Path:
-    return folder / str(sample.document) / f"{sample.page:04}.txt"
-
-
-def remove_stale_pages(folder: Path, samples: list[Sample]) -> None:
-    """Those that an earlier, longer version of a document left."""
-    written = {page_path(folder, sample) for sample in samples if sample.is_page}
-    for document in {path.parent for path in written}:
-        for path in set(document.glob("[0-9][0-9][0-9][0-9].txt")) - written:
-            path.unlink()
-
-
-def write_page(folder: Path, sample: Sample, text: str) -> None:
-    path = page_path(folder, sample)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text + "\n", encoding="utf-8")
-
-
-def report(outputs: list[Output]) -> None:
-    lengths = [length for output in outputs for length in output.step_lengths]
-    tokens = sum(len(output.token_ids) for output in outputs)
-    log.info("%d tokens, %.2f per step", tokens, sum(lengths) / len(lengths) if lengths else 1)
-    sound = [output for output in outputs if not is_loop(output.token_ids)]
-    if len(sound) < len(outputs):
-        log.warning("The target loops in %d of %d outputs.", len(outputs) - len(sound), len(outputs))
-    if cut := sum(output.finish_reason == "length" for output in sound):
-        log.warning("%d of %d outputs were cut short: raise sampling.max_tokens for more.", cut, len(outputs))
+def report(rows: Iterable[dict[str, Any]], new_tokens: int, seconds: float) -> None:
+    """The speed is that of this attempt's `new_tokens`, prefill included."""
+    outputs = tokens = steps = verified = loops = cut = 0
+    for row in rows:
+        outputs += 1
+        tokens += len(row["token_ids"])
+        steps += len(row["step_lengths"])
+        verified += sum(row["step_lengths"])
+        loops += row["loop"]
+        cut += row["finish_reason"] == "length" and not row["loop"]
+    per_step, rate = verified / steps if steps else 1, new_tokens / seconds
+    log.info("%d tokens, %.2f per step. Decoding took %.2f s, at %.1f tokens/s.", tokens, per_step, seconds, rate)
+    if loops:
+        log.warning("The target loops in %d of %d outputs.", loops, outputs)
+    if cut:
+        log.warning("%d of %d outputs were cut short: raise sampling.max_tokens for more.", cut, outputs)

@@ -1,23 +1,31 @@
 """The stages of `specdec quantize`: calibration, the choice of formats, and the comparisons."""
 
 from bisect import bisect_left
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 from specdec.data.loops import is_loop
 from specdec.data.samples import Sample
 from specdec.engine.engine import Engine
+from specdec.engine.output import Output
 from specdec.errors import require, require_choice, require_positive
 from specdec.evaluation.calibration import Calibration, Formats, above_rounding_noise, fitting_formats, layer_index
 from specdec.evaluation.fidelity import Judge, acceptance_length, compare_texts
-from specdec.evaluation.transcripts import Answered, Transcripts, answer
+from specdec.evaluation.transcripts import Answered, Transcripts
 from specdec.hardware import describe_device
 from specdec.jobs.job import Job
+from specdec.progress import progress_bar
 from specdec.quant.layers import FORMATS, HEAD, body_layers, check_device, stored_bytes
 from specdec.quant.recipe import Recipe, check_fits
 from specdec.quant.search import Option, best_upgrades, formats_of, random_upgrades, spend
+from specdec.storage.files import require_room
+from specdec.storage.journal import Stage, Stages
+from specdec.targets.frontend import EncodedPrompt
 
 CURVE_SIZES = (0.0, 0.33, 0.37, 0.41, 0.45, 0.5, 0.6, 0.75)  # budgets, as shares of the BF16 bytes
+TOKENS_BETWEEN_LOOP_CHECKS = 256
 
 
 @dataclass
@@ -39,9 +47,9 @@ class QuantSettings(Recipe):
 
 
 class Study:
-    def __init__(self, job: Job, settings: QuantSettings) -> None:
+    def __init__(self, job: Job, settings: QuantSettings, stages: Stages) -> None:
         """Makes the checks that need the layers."""
-        self.job, self.settings = job, settings
+        self.job, self.settings, self.stages = job, settings, stages
         job.new_drafter()  # this and the split may be refused, so they come before the weights are read
         self.split = job.split
         self.target = job.target(job.decoding_dtype)
@@ -70,33 +78,60 @@ class Study:
         """Sensitivity gets prompts of its own where there are enough: the rounding is fitted to the others."""
         settings, (training, held_out) = self.settings, self.split
         measures = self.searches or settings.compare
+        if measures:
+            wanted = {name: fitting_formats(layer) for name, layer in self.layers.items()}
+        else:
+            wanted = {name: [format] for name, format in self.fixed.items() if format != "bf16"}
+        self.check_room(wanted)
         fitted = settings.calibration_prompts
         seen, self.held_out = self.answers(
             training[: fitted + measures * settings.sensitivity_prompts], held_out[: self.job.settings.evaluate.prompts]
         )
         self.calibration_set = Transcripts(self.target, seen[:fitted])
         self.final_judge = Judge(Transcripts(self.target, self.held_out))
-        if measures:
-            wanted = {name: fitting_formats(layer) for name, layer in self.layers.items()}
-        else:
-            wanted = {name: [format] for name, format in self.fixed.items() if format != "bf16"}
         wanted |= {name: [format] for name, format in self.head.items()}
-        self.calibration = Calibration(self.calibration_set, wanted, settings.calibrate, settings.fp8_activations)
+        self.calibration = Calibration(
+            self.calibration_set, wanted, settings.calibrate, settings.fp8_activations, self.stages
+        )
         self.kl: dict[tuple[str, str], float] = {}
         if measures:
             self.judge = Judge(Transcripts(self.target, seen[fitted:] or seen[: settings.sensitivity_prompts]))
             self.kl = self.calibration.sensitivities(self.judge)
+
+    def check_room(self, wanted: Mapping[str, list[str]]) -> None:
+        """For the fitted layers and the smallest checkpoint, which is the least that the run can need."""
+        if not self.stages:  # else some of it is on the disk already
+            fitted = sum(self.bytes_of({name: format}) for name, formats in wanted.items() for format in formats)
+            embeddings = 2 * self.target.decoder.embed_tokens.weight.numel()
+            checkpoint = self.bytes_of(self.narrowest | self.fixed) + embeddings
+            require_room(self.job.out, checkpoint + fitted * self.settings.calibrate, "Quantizing")
 
     def answers(self, *parts: list[Sample]) -> list[list[Answered]]:
         """Loops are left out, unless there is nothing else: they are easy to predict, and would flatter the result."""
         job, encoded = self.job, list(self.job.encode([sample for part in parts for sample in part]))
         for ids in (part_ids := [{sample.id for sample in part} for part in parts]):
             require(any(s.id in ids for s, _ in encoded), "Too few prompts could be read: see the lines above.")
-        sized = replace(job.engine, max_batch=min(job.settings.regenerate.max_batch, len(encoded)))
-        outputs = answer(Engine(self.target, None, sized), [prompt for _, prompt in encoded], job.params, "Answering")
-        rows = [(sample.id, (prompt, output.token_ids)) for (sample, prompt), output in zip(encoded, outputs)]
+        stages, names = self.stages, [f"response {number} to {s.id}" for number, (s, _) in enumerate(encoded)]
+        if missing := {number: prompt for number, (_, prompt) in enumerate(encoded) if names[number] not in stages}:
+            sized = replace(job.engine, max_batch=min(job.settings.regenerate.max_batch, len(missing)))
+            for number, output in self.answer(Engine(self.target, None, sized), missing, "Answering"):
+                stages.append(Stage(names[number], output.token_ids))
+        rows = [(sample.id, (prompt, stages[name].result)) for (sample, prompt), name in zip(encoded, names)]
         groups = [[row for own, row in rows if own in ids] for ids in part_ids]
-        return [[row for row in group if not is_loop(row[1])] or group for group in groups]
+        return [[row for row in group if not is_loop(row[1], job.has_pages)] or group for group in groups]
+
+    def answer(self, engine: Engine, prompts: Mapping[int, EncodedPrompt], label: str) -> Iterator[tuple[int, Output]]:
+        """Each prompt's number, which seeds it, and its output as it ends. A response that loops is cut short."""
+        numbers, checks = list(prompts), [0] * len(prompts)
+        with progress_bar(label, len(prompts)) as advance:
+            for index, output in engine.stream(list(prompts.values()), map(self.job.params.for_request, numbers)):
+                if output.finish_reason is not None:
+                    yield numbers[index], output
+                    advance("")
+                elif (due := len(output.token_ids) // TOKENS_BETWEEN_LOOP_CHECKS) > checks[index]:
+                    checks[index] = due
+                    if is_loop(output.token_ids, self.job.has_pages):
+                        engine.abort(output)
 
     def options(self) -> dict[str, list[Option]]:
         fixed, options = self.fixed if self.searches else {}, {}
@@ -160,13 +195,18 @@ class Study:
         for size in CURVE_SIZES:
             choice = spend(options, best_upgrades(options), size * self.bf16_bytes)
             if (total := self.bytes_of(formats := formats_of(choice))) not in points:
-                found = asdict(self.calibration.fidelity(formats | self.head, self.final_judge))
+                found = self.stages.recall(f"curve at {total}", partial(self.fidelity, formats))
                 points[total] = self.size_of(formats) | {"predicted_kl": sum(o.kl for o in choice.values())} | found
         return [points[total] for total in sorted(points)]
 
+    def fidelity(self, formats: dict[str, str]) -> dict[str, float]:
+        return asdict(self.calibration.fidelity(formats | self.head, self.final_judge))
+
     def comparisons(self, formats: dict[str, str]) -> list[dict[str, Any]]:
-        compare, rows = self.compare, []
-        rows.append(compare("result", formats))
+        def compare(name: str, *arguments: Any, **options: Any) -> dict[str, Any]:
+            return self.stages.recall(f"comparison {name}", partial(self.compare, name, *arguments, **options))
+
+        rows = [compare("result", formats)]
         if "nvfp4" in (formats | self.head).values():
             rows.append(compare("result_fp4_activations", formats, fp4=True))
         if self.settings.compare:
@@ -198,7 +238,8 @@ class Study:
         prompts, responses = zip(*self.held_out)
         drafter = self.job.new_drafter()
         sized = replace(self.job.engine.steady(), max_batch=min(self.job.engine.max_batch, len(prompts)))
-        outputs = answer(Engine(self.target, drafter, sized), prompts, self.job.params, f"Decoding {label}")
+        answered = dict(self.answer(Engine(self.target, drafter, sized), dict(enumerate(prompts)), f"Decoding {label}"))
+        outputs = [answered[number] for number in range(len(prompts))]
         text_of = self.target.frontend.decode
         texts = compare_texts([text_of(ids) for ids in responses], [text_of(output.token_ids) for output in outputs])
         return texts | {"acceptance_length": None if drafter is None else acceptance_length(outputs)}

@@ -7,6 +7,7 @@ from typing import Any
 
 from specdec.errors import SpecdecError, require
 from specdec.jobs.tracking import Tracker
+from specdec.keys import PathText
 from specdec.report.document import render, save
 from specdec.report.notices import warnings_of
 from specdec.report.outputs import pack_outputs
@@ -21,12 +22,12 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Source:
-    path: str | None = None
+    path: PathText | None = None
 
 
 @dataclass
 class ReportSettings:
-    out: str
+    out: PathText
     runs: Any = None  # a folder or a list of them, which no type of a config's can say
     max_outputs: int = 256
     max_pages: int = 24

@@ -12,7 +12,7 @@ from urllib.parse import urlparse
 from uuid import uuid4
 
 from specdec.jobs.settings import Settings
-from specdec.storage.files import check_version, read_json, write_json
+from specdec.storage.files import check_version, read_json, write_json, write_text, writing
 
 FORMAT_VERSION = 1
 
@@ -26,14 +26,12 @@ class Tracker:
         """Keeps the rows up to `step`, from which the run goes on."""
         lines = self.path.read_text().split("\n")[1:-1] if step and self.path.exists() else []  # the last may be torn
         kept = [line for line in lines if line.startswith("{") and json.loads(line).get("step", 0) <= step]
-        partial = self.path.with_suffix(".partial")
-        partial.write_text("\n".join([json.dumps({"format_version": FORMAT_VERSION}), *kept, ""]))
-        partial.replace(self.path)
+        write_text(self.path, "\n".join([json.dumps({"format_version": FORMAT_VERSION}), *kept, ""]))
         # wandb's own step cannot go back, as a resumed run does.
         self.run.define_metric("train/*", step_metric="train/step")
 
     def log_training(self, figures: dict[str, float]) -> None:
-        with self.path.open("a") as file:
+        with writing(self.path), self.path.open("a") as file:
             print(json.dumps(figures), file=file)
         self.run.log({f"train/{name}": value for name, value in figures.items()})
 
@@ -49,7 +47,6 @@ def tracking(settings: Settings, resumes: bool | None = None) -> Iterator[Tracke
     import wandb
 
     out = Path(settings.out)
-    out.mkdir(parents=True, exist_ok=True)
     config = asdict(settings)
     del config["prompt"], config["data"]["instruction"], config["data"]["template"]
     # The console would carry text, and the metadata the command line.
@@ -70,7 +67,8 @@ def tracking(settings: Settings, resumes: bool | None = None) -> Iterator[Tracke
 
 def run_id(path: Path, resumes: bool) -> str:
     if not (resumes and path.exists()):
-        path.parent.mkdir(exist_ok=True)
+        with writing(path.parent):
+            path.parent.mkdir(exist_ok=True)
         write_json(path, {"format_version": FORMAT_VERSION, "id": uuid4().hex[:12]})
     check_version(stored := read_json(path), FORMAT_VERSION, path)
     return stored["id"]

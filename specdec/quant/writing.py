@@ -6,15 +6,20 @@ from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
-from safetensors.torch import save_file
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor
 
+from specdec.errors import SpecdecError
 from specdec.layers.fusion import split_projections
 from specdec.layers.shape import LayerShape
+from specdec.ops.formats import Quantized
 from specdec.quant.layers import HEAD, RoundedLayer
 from specdec.quant.schemes import Scheme, compressed_tensors_config
-from specdec.storage.files import read_json, write_json
+from specdec.storage.files import read_json, write_json, writing
 from specdec.storage.hub import SMALL_FILES, read_tensors
+from specdec.storage.tensors import write_tensors
 
 # Loaders give the decoder different names. This fits them all, and neither a vision tower nor Qwen3.5's `mtp`.
 DECODER = r"re:(.*\.)?(model|text_model|language_model)\."
@@ -45,11 +50,12 @@ def write_checkpoint(original: Path, shape: LayerShape, layers: Mapping[str, Rou
 
     plain = {key.removesuffix(".weight") for key, x in tensors.items() if key.endswith(".weight") and x.ndim == 2}
     ignored = sorted(plain | {HEAD} - layers.keys())
-    folder.mkdir(parents=True, exist_ok=True)
-    for path in {path for pattern in SMALL_FILES for path in original.glob(pattern)}:
-        if not path.name.endswith(".index.json"):
-            shutil.copyfile(path, folder / path.name)
-    save_file(tensors | written, folder / "model.safetensors", metadata={"format": "pt"})
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in {path for pattern in SMALL_FILES for path in original.glob(pattern)}:
+            if not path.name.endswith(".index.json"):
+                shutil.copyfile(path, folder / path.name)
+    write_tensors(folder / "model.safetensors", tensors | written)
     write_json(folder / "config.json", config | {"quantization_config": compressed_tensors_config(targets, ignored)})
 
 
@@ -68,3 +74,16 @@ def layer_tensors(layer: RoundedLayer) -> dict[str, Tensor]:
     if layer.inputs is not None and layer.inputs.scale is not None:
         tensors["input_global_scale"] = layer.inputs.scale.reciprocal()
     return tensors
+
+
+def write_matrix(path: Path, matrix: Quantized) -> None:
+    """One layer of an unfinished run, exactly as it is held in memory."""
+    write_tensors(path, {name: x.cpu() for name, x in vars(matrix).items() if isinstance(x, Tensor)})
+
+
+def read_matrix(path: Path, device: torch.device, dtype: torch.dtype) -> Quantized:
+    try:
+        tensors = load_file(path, str(device))
+    except (OSError, SafetensorError):
+        raise SpecdecError(f"{path} is damaged: delete it, and run the command again.") from None
+    return Quantized(tensors["codes"], tensors["row_scales"], tensors.get("block_scales"), dtype)

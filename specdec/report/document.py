@@ -9,11 +9,12 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from specdec.errors import SpecdecError, require
+from specdec.errors import require
 from specdec.report import charts
 from specdec.report.runs import Run
 from specdec.report.settings import compare_settings
 from specdec.report.views import Section
+from specdec.storage.files import replacing_file, writing
 
 ASSETS = Path(__file__).with_name("assets")
 SCRIPTS = ("steps.js", "explorer.js")
@@ -55,11 +56,9 @@ def format_cell(value: Any, style: str = "") -> str:
 
 
 def save(path: Path, html: str) -> None:
-    partial = path.with_name(path.name + ".partial")
-    try:
+    with writing(path):
         ours = not path.exists() or SIGNATURE in path.read_bytes()[:1000]
         require(ours, f"{path} was not written by specdec: move it away, or choose another out=.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing_file(path) as partial:
         partial.write_text(html, encoding="utf-8", errors="replace")
-        partial.replace(path)
-    except OSError as error:
-        raise SpecdecError(f"{path} cannot be written ({error.strerror}): choose another out=.") from None

@@ -1,13 +1,20 @@
 """JSON files, and writes that leave either the old content or the new."""
 
+import errno
 import json
+import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
-from specdec.errors import SpecdecError
+from safetensors import SafetensorError
+
+from specdec.errors import SpecdecError, first_line, require
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -23,9 +30,13 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    partial = path.with_name(path.name + ".partial")
-    partial.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-    partial.replace(path)
+    write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing_file(path) as partial:
+        # A file's name may hold bytes that are no UTF-8. In JSON, their escapes read back as they were.
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def check_version(content: dict[str, Any], newest: int, path: Path) -> None:
@@ -37,17 +48,74 @@ def check_version(content: dict[str, Any], newest: int, path: Path) -> None:
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns a failure to write `path` into one line."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise write_failure(path, error) from error
+
+
+def write_failure(path: object, error: BaseException) -> SpecdecError:
+    reason = getattr(error, "strerror", None) or first_line(error)
+    # safetensors gives the system's words and not its number.
+    is_full = any(os.strerror(number) in reason for number in NO_ROOM)
+    fix = "make room, and run the command again" if is_full else "mend that, or choose another out="
+    return SpecdecError(f"Cannot write {path} ({reason}): {fix}.")
+
+
+def require_room(folder: Path, size: int, what: str) -> None:
+    """For a file that is written only after long work. `size` is in bytes."""
+    free = shutil.disk_usage(folder).free
+    require(
+        size <= free,
+        f"{what} needs {size / 1e6:,.1f} MB in {folder}, which has {free / 1e6:,.1f} MB free: "
+        "make room, or choose another out=.",
+    )
+
+
+@contextmanager
+def replacing_file(path: Path) -> Iterator[Path]:
+    """Yields an empty file, which takes the place of `path` once the block has ended well and it is on the disk."""
+    partial = path.with_name(f"{path.name}.{uuid4().hex[:8]}.partial")  # two commands may share a report or a cache
+    try:
+        with writing(path):
+            partial.touch()
+            yield partial
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+@contextmanager
 def replacing_folder(folder: Path) -> Iterator[Path]:
     """Yields an empty folder, which takes the place of `folder` once the block has ended well."""
-    partial, old = (folder.with_name(f"{folder.name}.{suffix}") for suffix in ("partial", "old"))
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    yield partial
-    if folder.exists():
-        shutil.rmtree(old, ignore_errors=True)
-        folder.rename(old)
-    partial.rename(folder)
-    shutil.rmtree(old, ignore_errors=True)
+    # Hidden names, since people keep copies under such names as drafter.old.
+    partial, old = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("partial", "replaced"))
+    with writing(folder):
+        remove(partial)
+        partial.mkdir(parents=True)
+    try:
+        yield partial
+        with writing(folder):
+            if os.path.lexists(folder):
+                remove(old)
+                folder.rename(old)
+            partial.rename(folder)
+            remove(old)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def remove(folder: Path) -> None:
+    """Of a link to a folder, only the link."""
+    if folder.is_symlink():
+        folder.unlink()
+    elif folder.exists():
+        shutil.rmtree(folder)
 
 
 def first_difference(stored: object, wanted: object, key: str = "") -> str | None:

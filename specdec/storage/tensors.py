@@ -1,26 +1,18 @@
 import json
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from specdec.errors import SpecdecError, first_line
+from specdec.storage.files import replacing_file
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:
-    """A safetensors file that appears whole or not at all, even if the power fails. Each metadata value is JSON."""
-    partial = path.with_name(f"{path.name}.{uuid4().hex[:8]}.partial")  # two runs may share a cache
-    try:
-        save_file(dict(tensors), partial, {key: json.dumps(value) for key, value in metadata.items()})
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except (OSError, SafetensorError) as error:
-        raise SpecdecError(f"Cannot write {path} ({first_line(error)}): make room, and run again.") from error
-    finally:
-        partial.unlink(missing_ok=True)
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any] | None = None) -> None:
+    """A safetensors file that appears whole or not at all. Each metadata value is JSON; a model's weights have none."""
+    header = {"format": "pt"} if metadata is None else {key: json.dumps(value) for key, value in metadata.items()}
+    with replacing_file(path) as partial:
+        mode = partial.stat().st_mode
+        save_file(dict(tensors), partial, header)
+        partial.chmod(mode)  # safetensors lets only its owner read

@@ -10,13 +10,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from specdec.errors import SpecdecError, first_line, require
-from specdec.storage.files import check_version, first_difference, read_json, write_json
+from specdec.storage.files import check_version, first_difference, read_json, write_json, writing
 from specdec.storage.tensors import write_tensors
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 KEPT = 2
+TORN = ("step-*.partial", "run.json*.partial", ".tmp*")  # what a kill within a write leaves; the last is safetensors'
 # The same steps would diverge again, so after a loss that was not finite these may change.
 REMEDIES = ("learning_rate", "clip")
 
@@ -53,9 +54,11 @@ class Checkpoints:
             self.run["first_decoded"] = stored["first_decoded"]
 
     def begin(self) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        for path in [*self.folder.glob("step-*.partial"), *(() if self.resumes else self.paths())]:
-            path.unlink()
+        with writing(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            torn = [path for pattern in TORN for path in self.folder.glob(pattern)]
+            for path in [*torn, *(() if self.resumes else self.paths())]:
+                path.unlink()
         self.note()
 
     def note(self, **facts: Any) -> None:
