@@ -3,7 +3,9 @@ subset: null  # of a data set: its configuration
 split: null  # and its split, such as test or train[:1000]; null: its only one
 prompt_column: null  # the field that holds the prompt, or an item in it such as turns.0; null: found by its name
 response_column: null  # the same for the response that the data gives
-template: null  # text around each prompt, which stands in it as {prompt}
+template: null  # text around each prompt, which stands in it as {prompt}, and any other field as {its_name}
+chat_template_kwargs: {}  # variables of the target's chat template, such as enable_thinking; a row's own win
+skip_bad_rows: false  # skip and count the rows that are broken or too long, and do not stop at the first
 instruction: Convert this page to docling.  # the prompt that goes with each page
 held_out: 32  # prompts or pages kept from training, for evaluation
 held_out_documents: []  # or the documents to keep from it, by name or pattern

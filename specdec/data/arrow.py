@@ -12,16 +12,23 @@ from specdec.errors import SpecdecError, first_line, require
 
 
 def parquet_rows(path: Path) -> Iterator[tuple[str, object]]:
-    arrow, parquet = _import("pyarrow", path), _import("pyarrow.parquet", path)
+    arrow, parquet = _import("pyarrow", "Parquet"), _import("pyarrow.parquet", "Parquet")
     try:
         with path.open("rb") as file:
             table = parquet.ParquetFile(file)
             reject_repeated_fields(table.schema_arrow.names)
-            yield from _numbered(row for batch in table.iter_batches(1024) for row in batch.to_pylist())
+            batches = (batch.to_pylist(maps_as_pydicts="strict") for batch in table.iter_batches(1024))
+            yield from _numbered(row for batch in batches for row in batch)
     except SpecdecError as error:
         raise SpecdecError(f"{path}: {error}") from None
-    except (OSError, ValueError, arrow.ArrowException) as error:
+    except (OSError, KeyError, ValueError, arrow.ArrowException) as error:
         raise SpecdecError(f"{path} cannot be read as Parquet ({first_line(error)}); save it again") from None
+
+
+def decompress_zstd(raw: bytes) -> bytes:
+    """Python has no module of its own for this before 3.14."""
+    arrow = _import("pyarrow", "Zstandard")
+    return arrow.CompressedInputStream(arrow.BufferReader(raw), "zstd").read()
 
 
 def is_dataset(path: Path, subset: str | None, split: str | None) -> bool:
@@ -35,7 +42,7 @@ def is_dataset(path: Path, subset: str | None, split: str | None) -> bool:
 
 
 def dataset_rows(path: Path, subset: str | None, split: str | None) -> Iterator[tuple[str, object]]:
-    datasets = _import("datasets", path)
+    datasets = _import("datasets", str(path) if path.exists() else f"{path} does not exist, and a data set on the hub")
     require(int(datasets.__version__.split(".")[0]) >= 4, "datasets before 4.0 can run remote code: upgrade it.")
     try:
         if _was_saved(path):
@@ -71,7 +78,7 @@ def _numbered(rows: Iterator[dict[str, Any]]) -> Iterator[tuple[str, object]]:
 
 def _plain(value: object) -> object:
     if isinstance(value, dict):  # Arrow gives each struct of a column the fields of all the others, as nulls
-        return {name: _plain(item) for name, item in value.items() if item is not None}
+        return {str(name): _plain(item) for name, item in value.items() if item is not None}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, bytes):  # some writers store text so; what is no text is refused if it is the prompt
@@ -81,10 +88,9 @@ def _plain(value: object) -> object:
     return value if isinstance(value, str | int | float | None) else str(value)
 
 
-def _import(module: str, path: Path) -> Any:
+def _import(module: str, what: str) -> Any:
     try:
         return import_module(module)
     except ImportError:
-        what = f"{path} needs" if path.exists() else f"{path} does not exist, and a data set on the hub needs"
         package = module.partition(".")[0]
-        raise SpecdecError(f"{what} {package}; pip install {package}") from None
+        raise SpecdecError(f"{what} needs {package}; pip install {package}") from None

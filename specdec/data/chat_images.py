@@ -4,11 +4,11 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from specdec.data.samples import Prompt, file_digest
+from specdec.data.samples import file_digest
 from specdec.storage.images import locate_image
 
 
-def anchor_images(prompt: Prompt, folder: Path) -> tuple[Prompt, Prompt]:
+def anchor_images(prompt: list[Any], folder: Path) -> tuple[list[Any], list[Any]]:
     """The prompt with absolute image paths, and with each file's hash for its path, which survives moving it."""
     if not _image_parts(prompt):
         return prompt, prompt
@@ -19,6 +19,6 @@ def anchor_images(prompt: Prompt, folder: Path) -> tuple[Prompt, Prompt]:
     return anchored, content
 
 
-def _image_parts(prompt: Prompt) -> list[dict[str, Any]]:
+def _image_parts(prompt: list[Any]) -> list[dict[str, Any]]:
     contents = [turn["content"] for turn in prompt if isinstance(turn, dict) and isinstance(turn["content"], list)]
     return [part for content in contents for part in content if part["type"] == "image"]

@@ -1,66 +1,101 @@
-"""The user's word on where a row's prompt and response are, for data whose field names do not tell."""
+"""The user's word on where a row's prompt and response are, and on what goes with every prompt."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
 
-from specdec.data.given_responses import response_from_row, response_from_value
-from specdec.data.rows import PROMPT_FIELDS, field_name, prompt_from_row, show
-from specdec.data.samples import Prompt, Response
-from specdec.errors import SpecdecError, require
-
-PLACEHOLDER = "{prompt}"
+from specdec.data.given_responses import RESPONSE_FIELDS, response_from_row, response_from_value, with_reasoning
+from specdec.data.rows import CHAT_FIELDS, PROMPT_FIELDS, RowPrompt, prompt_from_row
+from specdec.data.samples import Response
+from specdec.data.template import Template, roots_of
+from specdec.data.values import field_name, filled_fields, from_json, look_up, require_unicode
+from specdec.errors import require
 
 
 @dataclass(frozen=True)
 class Columns:
     prompt: str | None = None
     response: str | None = None
-    template: str | None = None  # what the last user message becomes, with its text for {prompt}
+    template: str | None = None
+    variables: dict[str, Any] = field(default_factory=dict)  # for the chat template, where a row has none of that name
+    template_names: tuple[str, ...] | None = None  # those that stand for fields, once the rows have been seen
 
-    def __post_init__(self) -> None:
-        has_place = self.template is None or PLACEHOLDER in self.template
-        require(has_place, f"data.template has no {PLACEHOLDER}: write that where each prompt belongs.")
+    @cached_property
+    def parsed(self) -> Template | None:
+        if self.template is None:
+            return None
+        names = self.template_names
+        return Template.parse(self.template) if names is None else Template(self.template, names)
 
     @property
     def header_names(self) -> tuple[str, ...]:
         """Those by which a table's header is recognised."""
-        if self.prompt is None:
-            return PROMPT_FIELDS
-        return tuple(dict.fromkeys([field_name(self.prompt), field_name(self.prompt.partition(".")[0])]))
+        if self.parsed is not None and not self.parsed.has_prompt:
+            return tuple(sorted(self.parsed.fields))
+        return PROMPT_FIELDS if self.prompt is None else roots_of(self.prompt)
 
-    def prompt_of(self, row: object) -> Prompt:
-        prompt: Any = prompt_from_row(self._with_one_prompt(row))
-        if self.template is not None:
-            last = next((turn for turn in prompt[::-1] if isinstance(turn, dict) and turn["role"] == "user"), {})
-            require(isinstance(last.get("content"), str), "data.template needs a prompt of text; set it to null")
-            last["content"] = self.template.replace(PLACEHOLDER, last["content"])
+    def fitted(self, rows: Sequence[object]) -> Self:
+        responses = RESPONSE_FIELDS if self.response is None else roots_of(self.response)
+        return replace(self, template_names=self.parsed and self.parsed.fitted(rows, responses).names)
+
+    @cached_property
+    def bare(self) -> Self:
+        """Without the template's own words, which make no new prompt of one that was trained on."""
+        return replace(self, template=self.parsed and self.parsed.bare_text)
+
+    def request_in(self, row: object) -> object:
+        """A line of OpenAI's batch files has it under `body`."""
+        if self.prompt is None and isinstance(row, dict) and "custom_id" in row and isinstance(row.get("body"), dict):
+            return row["body"]
+        return row
+
+    def prompt_of(self, row: object) -> RowPrompt:
+        prompt = prompt_from_row(self._with_one_prompt(row)) if self.template is None else self._in_template(row)
+        if not isinstance(prompt.turns[0], int):
+            prompt.variables = self.variables | prompt.variables
+        prompt.used.update(*(roots_of(column) for column in (self.prompt, self.response) if column))
+        require_unicode([prompt.turns, prompt.tools, prompt.variables], "prompt")
         return prompt
 
     def response_of(self, row: object) -> Response | None:
         if self.response is None:
-            return response_from_row(self._with_one_prompt(row))
-        return response_from_value(_look_up(row, self.response, "data.response_column"))
+            response = response_from_row(self._with_one_prompt(row))
+        else:
+            response = response_from_value(look_up(row, self.response, "data.response_column"))
+        require_unicode(response := with_reasoning(response, row), "response")
+        return response
+
+    def _in_template(self, row: object) -> RowPrompt:
+        template, rest = self.parsed, self._with_one_prompt(row)
+        assert template is not None
+        if isinstance(rest, dict):
+            # What the template places is not also joined to the prompt, unless it is the prompt.
+            others = {key: value for key, value in rest.items() if field_name(key) not in template.fields}
+            if not template.has_prompt:
+                rest = _without(others, PROMPT_FIELDS) | {"prompt": template.fill(row)}
+            elif filled_fields(others).keys() & PROMPT_FIELDS:
+                rest = others
+        prompt = prompt_from_row(rest)
+        prompt.used |= template.fields
+        last = next((turn for turn in prompt.turns[::-1] if isinstance(turn, dict) and turn["role"] == "user"), {})
+        require(isinstance(last.get("content"), str), "data.template needs a prompt of text; set it to null")
+        last["content"] = template.fill(row, last["content"])
+        return prompt
 
     def _with_one_prompt(self, row: object) -> object:
         if self.prompt is None:
             return row
-        value, name = _look_up(row, self.prompt, "data.prompt_column"), field_name(self.prompt)
+        value, name = look_up(row, self.prompt, "data.prompt_column"), field_name(self.prompt)
         assert isinstance(row, dict)
-        others = {key: item for key, item in row.items() if field_name(key) not in (*PROMPT_FIELDS, name)}
+        others = _without(row, (*PROMPT_FIELDS, name))
+        if name not in map(field_name, row):  # the tools of request.messages are request.tools
+            holder, _, inner = self.prompt.rpartition(".")
+            beside = filled_fields(from_json(look_up(row, holder, "data.prompt_column")))
+            beside = {key: beside[key] for key in CHAT_FIELDS if key in beside and key != field_name(inner)}
+            others = _without(others, tuple(beside)) | beside
         return others | {name if name in PROMPT_FIELDS else "prompt": value}
 
 
-def _look_up(row: object, column: str, key: str) -> object:
-    """`turns.0` is the first item of `turns`, unless a field has that very name."""
-    if not isinstance(row, dict):
-        raise SpecdecError(f"the row has no fields, so none is '{column}'; set {key}=null")
-    value: Any = row
-    for name in [column] if field_name(column) in map(field_name, row) else column.split("."):
-        fields = enumerate(value) if isinstance(value, list) else value.items() if isinstance(value, dict) else ()
-        found = [item for field, item in fields if field_name(str(field)) == field_name(name)]
-        if not found:
-            among = show(list(value) if isinstance(value, dict) else value)
-            raise SpecdecError(f"there is no '{name}' in {among}; check {key}=")
-        require(len(found) == 1, f"'{name}' appears twice; keep one")
-        value = found[0]
-    return value
+def _without(row: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {key: value for key, value in row.items() if field_name(key) not in names}

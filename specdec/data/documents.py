@@ -8,7 +8,7 @@ from pathlib import Path
 from PIL.Image import Image
 
 from specdec.data.pdfs import count_pages, page_text, render_page
-from specdec.data.samples import Prompt, Sample, digest, file_digest
+from specdec.data.samples import NO_EXTRAS, Prompt, Sample, file_digest, id_of, with_extras
 from specdec.errors import SpecdecError
 from specdec.storage.images import IMAGE_SUFFIXES, open_image, page_frames
 
@@ -22,6 +22,7 @@ class PageSample(Sample):
     path: Path
     index: int  # of the PDF's page or the image's frame
     instruction: str
+    extras_json: str = NO_EXTRAS
 
     def image(self) -> Image:
         try:
@@ -31,7 +32,7 @@ class PageSample(Sample):
 
     def prompt(self) -> Prompt:
         content = [{"type": "image", "image": self.image()}, {"type": "text", "text": self.instruction}]
-        return [{"role": "user", "content": content}]
+        return with_extras([{"role": "user", "content": content}], self.extras_json)
 
     def hint(self) -> str:
         try:
@@ -41,7 +42,7 @@ class PageSample(Sample):
             return ""
 
 
-def read_documents(files: Mapping[str, Path], instruction: str) -> list[Sample]:
+def read_documents(files: Mapping[str, Path], instruction: str, extras_json: str = NO_EXTRAS) -> list[Sample]:
     """The pages of `files`, which are keyed by name. A file that cannot be read is skipped, unless all are such."""
     samples: list[Sample] = []
     faults: list[str] = []
@@ -58,10 +59,9 @@ def read_documents(files: Mapping[str, Path], instruction: str) -> list[Sample]:
             continue
         absolute = path.absolute()
         for page, index in enumerate(indices, 1):
-            identity, name = digest([content, page, instruction]), f"{document}:{page}"
-            samples.append(
-                PageSample(identity, name, content, absolute, index, instruction, document=document, page=page)
-            )
+            identity, name = id_of([content, page, instruction], extras_json), f"{document}:{page}"
+            source = absolute, index, instruction, extras_json
+            samples.append(PageSample(identity, name, content, *source, document=document, page=page))
     if len(files) == len(faults) == 1:
         raise SpecdecError(faults[0])
     for fault in faults:

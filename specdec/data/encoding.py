@@ -22,8 +22,8 @@ class Encoder(Dataset):
     def __len__(self) -> int:
         return len(self.samples)
 
-    def __getitem__(self, index: int) -> tuple[np.ndarray, Tiles | None, np.ndarray] | str:
-        """The ids, the tiles and the hint, or why there are none. A tuple, since the loader pins no other container."""
+    def __getitem__(self, index: int) -> tuple[np.ndarray, Tiles | None, np.ndarray, bool] | str:
+        """An EncodedPrompt's fields, or why there are none. A tuple, since the loader pins no other container."""
         try:
             encoded = self.frontend.encode(self.samples[index].prompt())
         except SpecdecError as error:
@@ -31,7 +31,7 @@ class Encoder(Dataset):
         if len(encoded.token_ids) >= self.max_len:
             return f"its {len(encoded.token_ids)} tokens leave no room in engine.max_len={self.max_len}."
         hint = self.frontend.encode_hint(self.samples[index].hint() if self.hints else "")
-        return np.array(encoded.token_ids), encoded.tiles, np.array(hint)
+        return np.array(encoded.token_ids), encoded.tiles, np.array(hint), encoded.opens_reply
 
 
 def encode_samples(
@@ -58,7 +58,8 @@ def encode_samples(
             log.warning("Skipped %s: %s", sample.name, result)
             skipped += 1
         else:
-            yield sample, EncodedPrompt(result[0].tolist(), result[1], tuple(result[2].tolist()))
+            token_ids, tiles, hint, opens_reply = result
+            yield sample, EncodedPrompt(token_ids.tolist(), tiles, tuple(hint.tolist()), opens_reply)
     if skipped:
         log.warning("Skipped %d of %d prompts.", skipped, len(samples))
 

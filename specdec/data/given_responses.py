@@ -2,8 +2,10 @@
 
 from typing import Any, TypeGuard
 
-from specdec.data.rows import PROMPT_FIELDS, field_name, is_blank, is_token_id, read_message, show
-from specdec.data.samples import Response
+from specdec.data.chats import read_chat, with_checked_calls
+from specdec.data.rows import LIST_FIELDS, PROMPT_FIELDS
+from specdec.data.samples import Message, Response
+from specdec.data.values import field_name, filled_fields, from_json, is_blank, is_token_id, look_up, show, text_of
 from specdec.errors import SpecdecError
 
 RESPONSE_FIELDS = ("output", "response", "completion", "answer")
@@ -14,7 +16,8 @@ def response_from_row(row: object) -> Response | None:
     fields = row.items() if isinstance(row, dict) else [("prompt", row)]
     filled = [(field_name(key), value) for key, value in fields if not is_blank(value)]
     for name, value in filled:
-        if name in PROMPT_FIELDS and _is_chat(value) and (reply := _reply(value)) is not None:
+        turns = from_json(value) if name in LIST_FIELDS else value
+        if name in PROMPT_FIELDS and _is_chat(turns) and (reply := _reply(turns)) is not None:
             return reply
     given = [(name, value) for name, value in filled if name in RESPONSE_FIELDS]
     # Beside another field, `answer` is the bare result that the response is graded by.
@@ -28,35 +31,37 @@ def response_from_value(value: Any) -> Response | None:
     if is_blank(value):
         return None
     if isinstance(value, str):
-        return _valid(value)
+        return value
     if type(value) in (int, float):
         return str(value)  # as a table would give it
     if isinstance(value, list) and all(map(is_token_id, value)):
         return [int(token) for token in value]
     if _is_chat(value):
         return _reply(value)
+    if isinstance(value, dict) and value.keys() & {"role", "from"}:
+        return _reply([value])
+    if isinstance(value, dict) and "choices" in value:  # OpenAI's chat completion, as logs keep it
+        return response_from_value(look_up(value, "choices.0.message", "data.response_column"))
     raise SpecdecError(f"{show(value)} is no response; give a string, an assistant message or a list of token ids")
+
+
+def with_reasoning(response: Response | None, row: object) -> Response | None:
+    """Data that was distilled from a reasoning model has `reasoning_content` beside the response."""
+    if not isinstance(response, str) or "reasoning_content" not in (fields := filled_fields(row)):
+        return response
+    return {"role": "assistant", "content": response, "reasoning_content": text_of(fields, "reasoning_content")}
 
 
 def _is_chat(value: object) -> TypeGuard[list[dict[str, Any]]]:
     return isinstance(value, list) and all(isinstance(turn, dict) for turn in value)
 
 
-def _reply(turns: list[dict[str, Any]]) -> str | None:
-    """Of the assistant turns at the end, the one that follows the prompt."""
-    messages, reply = [read_message(turn) for turn in turns], None
-    while messages and messages[-1]["role"] == "assistant":
-        reply = messages.pop()
-    if reply is None:
+def _reply(turns: list[dict[str, Any]]) -> str | Message | None:
+    """The whole message only where it is more than text."""
+    if (reply := read_chat(turns)[1]) is None:
         return None
-    if "tool_calls" in reply or not isinstance(reply["content"], str):
-        raise SpecdecError("the response has tool calls or images; give it as the text that the target would write")
-    return None if is_blank(reply["content"]) else _valid(reply["content"])
-
-
-def _valid(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise SpecdecError("the response has half of a \\u surrogate pair, which is no character; remove it") from None
-    return text
+    if not isinstance(reply["content"], str):
+        raise SpecdecError("the response has images; give it as the text that the target would write")
+    if reply.get("tool_calls") or "reasoning_content" in reply:
+        return with_checked_calls(reply)
+    return None if is_blank(reply["content"]) else reply["content"]

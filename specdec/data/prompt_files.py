@@ -7,25 +7,35 @@ from pathlib import Path
 from typing import Any
 
 from specdec.data.arrow import parquet_rows
-from specdec.data.rows import PROMPT_FIELDS, field_name, reject_repeated_fields
+from specdec.data.rows import PROMPT_FIELDS, reject_repeated_fields
 from specdec.data.tables import table_rows
-from specdec.data.text_files import read_text
+from specdec.data.text_files import DECOMPRESS, read_text
+from specdec.data.values import field_name
 from specdec.errors import SpecdecError
 
-Rows = Iterator[tuple[str, object]]  # each row's place in the file, such as its line number, and the row
+# Each row's place in the file, such as its line number, and the row or else the SpecdecError that says why it is none.
+Rows = Iterator[tuple[str, object]]
 
-PROMPT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
+JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
+TEXT_SUFFIXES = (*JSON_LINES_SUFFIXES, ".json", ".csv", ".tsv", ".txt")
+PROMPT_SUFFIXES = (*TEXT_SUFFIXES, ".parquet")
 LIST_PUNCTUATION = re.compile(r"[\s,]*")
 
 
-def read_rows(path: Path, prompt_names: tuple[str, ...] = PROMPT_FIELDS) -> Rows:
+def format_of(path: Path) -> str:
+    """The suffix, which for compressed text is the one before the last."""
+    suffix, inner = path.suffix.lower(), Path(path.stem).suffix.lower()
+    return inner if suffix in DECOMPRESS and inner in TEXT_SUFFIXES else suffix
+
+
+def read_rows(path: Path, prompt_names: tuple[str, ...] = PROMPT_FIELDS, skipping: bool = False) -> Rows:
     """A table's header is the line that has one of `prompt_names`."""
-    if (suffix := path.suffix.lower()) == ".parquet":
+    if (suffix := format_of(path)) == ".parquet":
         return parquet_rows(path)
-    if not (text := read_text(path)).strip():
+    if not (text := read_text(path, keep_bad_bytes=skipping and suffix in JSON_LINES_SUFFIXES)).strip():
         return iter(())
     if suffix in (".csv", ".tsv"):
-        return table_rows(path, text, prompt_names)
+        return table_rows(path, text, prompt_names, is_csv=suffix == ".csv")
     if suffix == ".txt":
         return _plain_rows(path, text, prompt_names)
     return _json_rows(path, text) if suffix == ".json" else _json_lines_rows(path, text)
@@ -35,14 +45,14 @@ def _json_lines_rows(path: Path, text: str) -> Rows:
     lines = _filled_lines(text)
     if len(lines) > 1 and lines[0][1].startswith("[") and _is_json(text):  # a JSON list saved as .jsonl
         return _json_rows(path, text)
-    return ((str(number), _parse_json(path, line, number)) for number, line in lines)
+    return ((str(number), _json_line(line)) for number, line in lines)
 
 
 def _json_rows(path: Path, text: str) -> Rows:
     lines = _filled_lines(text)
     if len(lines) > 1 and _is_json(lines[0][1]):  # JSON Lines is often saved as .json
         yield from _json_lines_rows(path, text)
-    elif isinstance(document := _parse_json(path, text, 1), list):
+    elif isinstance(document := _json_document(path, text), list):
         for index, (line, row) in enumerate(zip(_item_lines(text), document), 1):
             yield f"{line} (item {index})", row
     else:
@@ -55,7 +65,7 @@ def _plain_rows(path: Path, text: str, prompt_names: tuple[str, ...]) -> Rows:
     if first == "[" or (first.startswith(("{", "[")) and _is_json(first)):
         raise SpecdecError(f"{path}:{number}: this is JSON, not a plain prompt; rename the file to .json or .jsonl")
     if "\t" in first and any(field_name(cell) in prompt_names for cell in first.split("\t")):
-        return table_rows(path, text, prompt_names)  # spreadsheets save tab-separated tables as .txt
+        return table_rows(path, text, prompt_names, is_csv=False)  # spreadsheets save tab-separated tables as .txt
     if field_name(first) in prompt_names:
         column = "prompt" if prompt_names == PROMPT_FIELDS else first
         return ((str(number), {column: line}) for number, line in lines[1:])
@@ -77,26 +87,39 @@ def _item_lines(text: str) -> Iterator[int]:
         yield line
 
 
-def _parse_json(path: Path, text: str, first_line: int) -> object:
+def _json_line(line: str) -> object:
     try:
-        return json.loads(text, object_pairs_hook=_unambiguous_object)
-    except json.JSONDecodeError as error:
-        fix = "fix it there" if path.suffix.lower() == ".json" else "write one whole JSON value on each line"
-        problem = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-        raise SpecdecError(f"{path}:{first_line + error.lineno - 1}: not valid JSON ({problem}); {fix}") from None
-    except SpecdecError as error:
-        where = f"{path}" if "\n" in text.strip() else f"{path}:{first_line}"
-        raise SpecdecError(f"{where}: {error}") from None
+        return DECODER.decode(line)
+    except (ValueError, RecursionError) as error:
+        return SpecdecError(_complaint(error, "write one whole JSON value on each line"))
+
+
+def _json_document(path: Path, text: str) -> object:
+    try:
+        return DECODER.decode(text)
+    except (ValueError, RecursionError) as error:
+        where = f"{path}:{error.lineno}" if isinstance(error, json.JSONDecodeError) else path
+        raise SpecdecError(f"{where}: {_complaint(error, 'fix it there')}") from None
+
+
+def _complaint(error: Exception, fix: str) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno}); {fix}"
+    return str(error) if isinstance(error, SpecdecError) else f"JSON that is too deep, or a number too long; {fix}"
 
 
 def _unambiguous_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    reject_repeated_fields(key for key, _ in pairs)  # json would keep the last one and say nothing
-    return dict(pairs)
+    if len(fields := dict(pairs)) < len(pairs):  # json would keep the last one and say nothing
+        reject_repeated_fields((key for key, _ in pairs), ("role", "content", "from", "value"))
+    return fields
+
+
+DECODER = json.JSONDecoder(object_pairs_hook=_unambiguous_object)
 
 
 def _is_json(text: str) -> bool:
     try:
         json.loads(text)
-    except json.JSONDecodeError:
+    except (ValueError, RecursionError):
         return False
     return True

@@ -3,16 +3,18 @@
 import json
 import logging
 import os
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from specdec.data.arrow import dataset_rows, is_dataset
+from specdec.data.bad_rows import BadRows
 from specdec.data.chat_images import anchor_images
 from specdec.data.columns import Columns
 from specdec.data.documents import DOCUMENT_SUFFIXES, read_documents
-from specdec.data.prompt_files import PROMPT_SUFFIXES, Rows, read_rows
-from specdec.data.samples import Sample, TextSample
+from specdec.data.prompt_files import PROMPT_SUFFIXES, Rows, format_of, read_rows
+from specdec.data.samples import Sample, TextSample, extras_of, group_of, id_of
+from specdec.data.text_files import DECOMPRESS
+from specdec.data.unused_fields import UnusedFields
 from specdec.errors import SpecdecError
 
 DEFAULT_PROMPTS = Path(__file__).with_name("default_prompts.jsonl")
@@ -27,6 +29,7 @@ def read_samples(
     columns: Columns | None = None,
     subset: str | None = None,
     split: str | None = None,
+    bad_rows: BadRows | None = None,
 ) -> list[Sample]:
     """Every sample in a prompt file, a PDF, an image, a folder or a data set, in order.
 
@@ -34,18 +37,18 @@ def read_samples(
     """
     if not str(path).strip():
         raise SpecdecError("data.path is empty; point it at a prompt file, a PDF, an image or a folder")
-    path, columns = Path(path).expanduser(), columns or Columns()
+    path, columns, bad_rows = Path(path).expanduser(), columns or Columns(), bad_rows or BadRows()
     # Without a folder of that name, data/prompts.csv has the form of a hub id too.
-    if path.suffix.lower() not in (*PROMPT_SUFFIXES, *DOCUMENT_SUFFIXES) and is_dataset(path, subset, split):
-        samples = list(_read_prompts(dataset_rows(path, subset, split), path, path.name, columns))
+    if format_of(path) not in (*PROMPT_SUFFIXES, *DOCUMENT_SUFFIXES) and is_dataset(path, subset, split):
+        samples = _read_prompts([(path, path.name, dataset_rows(path, subset, split))], columns, bad_rows)
     else:
-        samples = _read_files(path, instruction, columns)
-    if not samples:
+        samples = _read_files(path, instruction, columns, bad_rows)
+    if not samples and not bad_rows.count:
         raise SpecdecError(f"{path} holds no prompts; add some, or point data.path= at another file")
     return samples
 
 
-def _read_files(path: Path, instruction: str, columns: Columns) -> list[Sample]:
+def _read_files(path: Path, instruction: str, columns: Columns, bad_rows: BadRows) -> list[Sample]:
     try:
         if not path.exists():
             raise SpecdecError(f"{path} does not exist; point data.path= at a prompt file, a PDF, an image or a folder")
@@ -56,40 +59,58 @@ def _read_files(path: Path, instruction: str, columns: Columns) -> list[Sample]:
 
     documents = {name: file for name, file in files.items() if file.suffix.lower() in DOCUMENT_SUFFIXES}
     # Beside documents, text files are notes and labels far more often than prompts.
-    chosen = documents or {name: file for name, file in files.items() if file.suffix.lower() in PROMPT_SUFFIXES}
+    chosen = documents or {name: file for name, file in files.items() if format_of(file) in PROMPT_SUFFIXES}
     if not chosen:
         fault = "holds no file of a known type" if path.is_dir() else "is of an unknown type"
         suffixes = ", ".join([*PROMPT_SUFFIXES, *DOCUMENT_SUFFIXES])
-        raise SpecdecError(f"{path} {fault}; give files that end in {suffixes}")
+        compressed = f"text may be compressed as {', '.join(DECOMPRESS)}"
+        raise SpecdecError(f"{path} {fault}; give files that end in {suffixes} ({compressed})")
     if others := [name for name in files if name not in chosen]:
         kind = "PDFs and images" if documents else "prompt files"
         log.warning("Reading only the %s in %s; other files: %d, such as %s", kind, path, len(others), others[0])
 
     if documents:
-        return read_documents(documents, instruction)
-    return [
-        sample
-        for name, file in chosen.items()
-        for sample in _read_prompts(read_rows(file, columns.header_names), file, name, columns)
-    ]
+        return read_documents(documents, instruction, extras_of([], columns.variables))
+    sources = ((file, name, read_rows(file, columns.header_names, bad_rows.skip)) for name, file in chosen.items())
+    return _read_prompts(sources, columns, bad_rows)
 
 
-def _read_prompts(rows: Rows, path: Path, name: str, columns: Columns) -> Iterator[Sample]:
-    folder = path if path.is_dir() else path.parent
-    for place, row in rows:
+def _read_prompts(sources: Iterable[tuple[Path, str, Rows]], columns: Columns, bad_rows: BadRows) -> list[Sample]:
+    """Each source is a file or a data set, with its name and its rows."""
+    rows: Iterable[tuple[Path, Path, str, str, object]] = (
+        (path, folder, name, place, columns.request_in(row))
+        for path, name, own in sources
+        for folder in [path if path.is_dir() else path.parent]
+        for place, row in own
+    )
+    if columns.parsed and columns.parsed.names:
+        rows = list(rows)
+        columns = columns.fitted([row for *_, row in rows])
+    samples: list[Sample] = []
+    unused = UnusedFields()
+    for path, folder, name, place, row in rows:
         try:
-            prompt, content = anchor_images(columns.prompt_of(row), folder)
+            samples.append(_sample(row, f"{name}:{place}", f"{path}:{place}", folder, columns, unused))
         except SpecdecError as error:
-            raise SpecdecError(f"{path}:{place}: {error}") from None
-        sample = TextSample.from_prompt(prompt, f"{name}:{place}", content)
-        if columns.template is not None:  # a prompt that was trained on is no new one in another template
-            _, bare = anchor_images(replace(columns, template=None).prompt_of(row), folder)
-            sample = replace(sample, group=TextSample.from_prompt(bare, name).group)
-        try:
-            sample = replace(sample, response_json=json.dumps(columns.response_of(row)))
-        except SpecdecError as error:
-            sample = replace(sample, response_fault=f"{path}:{place}: {error}")
-        yield sample
+            bad_rows.add(f"{path}:{place}: {error}")
+    unused.report()
+    return samples
+
+
+def _sample(row: object, name: str, where: str, folder: Path, columns: Columns, unused: UnusedFields) -> Sample:
+    if isinstance(row, SpecdecError):
+        raise row
+    prompt = columns.prompt_of(row)
+    turns, content = anchor_images(prompt.turns, folder)
+    bare = content if columns.template is None else anchor_images(columns.bare.prompt_of(row).turns, folder)[1]
+    unused.note(row, prompt, where)
+    try:
+        response, fault = columns.response_of(row), None
+    except SpecdecError as error:
+        response, fault = None, f"{where}: {error}"
+    extras = extras_of(prompt.tools, prompt.variables)
+    identity = id_of(content, extras)
+    return TextSample(identity, name, group_of(bare), json.dumps(turns), json.dumps(response), fault, extras)
 
 
 def _name(file: Path, folder: Path) -> str:

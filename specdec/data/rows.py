@@ -1,67 +1,66 @@
 """Finds the prompt in one row of a prompt file, whichever of the common layouts it has."""
 
 import json
+import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
-from specdec.data.samples import Message, Prompt
+from specdec.data.chats import read_chat, read_tools
+from specdec.data.samples import Message
+from specdec.data.values import field_name, filled_fields, from_json, is_blank, is_token_id, show, text_of
 from specdec.errors import SpecdecError
 from specdec.storage.images import IMAGE_SUFFIXES
-from specdec.targets.messages import IMAGE_PARTS, image_source
 
 TEXT_FIELDS = ("prompt", "question", "instruction", "text")
 LIST_FIELDS = ("messages", "conversations", "input_ids", "token_ids")
 PROMPT_FIELDS = TEXT_FIELDS + LIST_FIELDS
-KNOWN_FIELDS = (*PROMPT_FIELDS, "input", "context", "system")
-
-ROLES = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-    "tool": "tool",
-}
+CHAT_FIELDS = ("system", "tools", "functions", "chat_template_kwargs")  # they go with any prompt of text
+KNOWN_FIELDS = (*PROMPT_FIELDS, *CHAT_FIELDS, "input", "context")
+CHAT_AS_TEXT = re.compile(r"""\[\s*\{\s*(["'])(role|content|from)\1\s*:.*\}\s*\]""", re.DOTALL)
 
 
-def field_name(key: str) -> str:
-    """`Input IDs` and `input_ids` name the same field."""
-    return "_".join(key.casefold().replace("-", " ").split())
+@dataclass
+class RowPrompt:
+    turns: list[Any]  # messages, or token ids
+    tools: list[dict[str, Any]]
+    variables: dict[str, Any]  # for the chat template
+    used: set[str]  # the fields that it was made of
 
 
-def prompt_from_row(row: object) -> Prompt:
-    prompt = _from_fields(row) if isinstance(row, dict) else _from_value(row)
-    try:
-        json.dumps(prompt, ensure_ascii=False).encode()
-    except UnicodeEncodeError:
-        raise SpecdecError("the prompt has half of a \\u surrogate pair, which is no character; remove it") from None
-    return prompt
-
-
-def reject_repeated_fields(keys: Iterable[str], also: Iterable[str] = ()) -> None:
-    names = [field_name(key) for key in keys]
-    for name in (*KNOWN_FIELDS, *also):
-        if names.count(name) > 1:
-            raise SpecdecError(f"'{name}' appears twice; keep one")
-
-
-def _from_fields(row: dict[str, Any]) -> Prompt:
+def prompt_from_row(row: object) -> RowPrompt:
+    if not isinstance(row, dict):
+        return RowPrompt(_from_value(row), [], {}, set())
     reject_repeated_fields(row)
-    fields = {field_name(key): value for key, value in row.items()}
-    if not fields.keys() & PROMPT_FIELDS:
-        fix = f"use one of {', '.join(PROMPT_FIELDS)}, or set data.prompt_column="
-        raise SpecdecError(f"no prompt among the fields {show(list(row))}; {fix}")
-    fields = {name: value for name, value in fields.items() if not is_blank(value)}
+    fields = filled_fields(row)
+    name = _prompt_field(row, fields)
     _reject_loose_images(fields)
-    name = _prompt_field(fields)
-    value = fields[name]
-    if name in LIST_FIELDS and not isinstance(value, list):
+    value, used = fields[name], {name, "system", "chat_template_kwargs"}
+    if name in LIST_FIELDS and not isinstance(value := from_json(value), list):
         raise SpecdecError(f"'{name}' is {show(value)}; make it a JSON list")
+    if isinstance(value, str) and CHAT_AS_TEXT.fullmatch(value):
+        raise SpecdecError("the prompt is a chat written as text; call its field 'messages', and write it as JSON")
     if name == "instruction":
-        value = "\n\n".join(_text(fields, part) for part in (name, "input", "context") if part in fields)
-    prompt = _from_value(value)
-    return _with_system(prompt, _text(fields, "system")) if "system" in fields else prompt
+        value = "\n\n".join(text_of(fields, part) for part in (name, "input", "context") if part in fields)
+        used |= {"input", "context"}
+    turns = _from_value(value)
+    if "system" in fields:
+        turns = _with_system(turns, text_of(fields, "system"))
+    if isinstance(turns[0], int):  # the chat template has done its work
+        return RowPrompt(turns, [], {}, used)
+    source = next((key for key in ("tools", "functions") if _has_schemas(fields.get(key))), None)
+    if source is None:
+        return RowPrompt(turns, [], _variables(fields), used)
+    tools = read_tools(fields[source], source, turns, is_sharegpt=name == "conversations")
+    return RowPrompt(turns, tools, _variables(fields), used | {source})
+
+
+def reject_repeated_fields(keys: Iterable[str], also: tuple[str, ...] = ()) -> None:
+    seen = set()
+    for name in map(field_name, keys):
+        if name in seen and name in (*KNOWN_FIELDS, *also):
+            raise SpecdecError(f"'{name}' appears twice; keep one")
+        seen.add(name)
 
 
 def _reject_loose_images(fields: dict[str, Any]) -> None:
@@ -72,15 +71,18 @@ def _reject_loose_images(fields: dict[str, Any]) -> None:
             raise SpecdecError(f'\'{name}\' is outside the messages; put {{"type": "image", "image": ...}} in one')
 
 
-def _prompt_field(fields: dict[str, Any]) -> str:
+def _prompt_field(row: dict[str, Any], fields: dict[str, Any]) -> str:
     names = [name for name in PROMPT_FIELDS if name in fields]
-    if not names:
+    if not names and any(field_name(key) in PROMPT_FIELDS for key in row):
         raise SpecdecError("the prompt is empty; fill it in or remove the row")
+    if not names:
+        fix = f"use one of {', '.join(PROMPT_FIELDS)}, or set data.prompt_column="
+        raise SpecdecError(f"no prompt among the fields {show(list(row))}; {fix}")
     # Beside another field, `text` is the formatted example with its answer (Alpaca).
     if len(names) > 1 and "text" in names:
         names.remove("text")
     # Chat data sets often repeat the first turn as `prompt` (UltraChat).
-    if names == ["prompt", "messages"] and isinstance(turns := fields["messages"], list):
+    if names == ["prompt", "messages"] and isinstance(turns := from_json(fields["messages"]), list):
         contents = [turn.get("content") for turn in turns if isinstance(turn, dict)]
         names = ["messages"] if fields["prompt"] in contents else names
     if len(names) > 1:
@@ -96,46 +98,13 @@ def _from_value(value: Any) -> list[int] | list[Message]:
     if isinstance(value, list) and all(map(is_token_id, value)):
         return [int(token) for token in value]
     if isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
-        return _chat(value)
+        messages, _ = read_chat(value)
+        if not any(message["role"] == "user" and not is_blank(message["content"]) for message in messages):
+            raise SpecdecError("the chat has no user message with content; add one or remove the row")
+        return messages
+    if isinstance(value, list) and all(isinstance(turn, str) for turn in value):
+        raise SpecdecError(f"{show(value)} is no prompt but several; choose one, as with data.prompt_column=prompt.0")
     raise SpecdecError(f"{show(value)} is no prompt; give a string, a list of messages or a list of token ids from 0")
-
-
-def _chat(turns: list[dict[str, Any]]) -> list[Message]:
-    messages = [read_message(turn) for turn in turns]
-    while messages and messages[-1]["role"] == "assistant":
-        messages.pop()  # the target writes its own answer
-    if not any(message["role"] == "user" and not is_blank(message["content"]) for message in messages):
-        raise SpecdecError("the chat has no user message with content; add one or remove the row")
-    return messages
-
-
-def read_message(turn: dict[str, Any]) -> Message:
-    fields = {field_name(key): value for key, value in turn.items() if value is not None}
-    speaker = fields.get("role", fields.get("from"))
-    role = ROLES.get(str(speaker).strip().casefold())
-    if role is None:
-        raise SpecdecError(f"the message {show(turn)} has no known role; give it one of {', '.join(ROLES)}")
-    content = fields.get("content", fields.get("value", "" if "tool_calls" in fields else None))
-    tool_fields: Message = {key: fields[key] for key in ("name", "tool_calls", "tool_call_id") if key in fields}
-    return {"role": role, "content": _content(content), **tool_fields}
-
-
-def _content(content: object) -> str | list[dict[str, Any]]:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list) or not all(isinstance(part, dict) and "type" in part for part in content):
-        raise SpecdecError(f"a message's content is {show(content)}; give a string or a list of typed parts")
-    if all(part["type"] == "text" for part in content):
-        return "\n".join(_text(part, "text") for part in content)  # text models' chat templates take only strings
-    return [_part(part) for part in content]
-
-
-def _part(part: dict[str, Any]) -> dict[str, Any]:
-    if part["type"] == "text":
-        return {"type": "text", "text": _text(part, "text")}
-    if part["type"] in IMAGE_PARTS:
-        return {"type": "image", "image": image_source(part)}
-    raise SpecdecError(f"a message has a part of type {show(part['type'])}; give text or an image")
 
 
 def _with_system(prompt: list[Any], system: str) -> list[Message]:
@@ -147,21 +116,13 @@ def _with_system(prompt: list[Any], system: str) -> list[Message]:
     return [message, *prompt]
 
 
-def _text(fields: dict[str, Any], name: str) -> str:
-    value = fields.get(name)
-    if not isinstance(value, str):
-        raise SpecdecError(f"'{name}' is {show(value)}; make it a string")
-    return value
+def _has_schemas(tools: object) -> bool:
+    """A label, or a list of names, is a field like any other."""
+    return tools is not None and ("{" in json.dumps(tools) or is_blank(from_json(tools)))
 
 
-def is_token_id(value: Any) -> bool:
-    return type(value) in (int, float) and value >= 0 and value % 1 == 0  # data frames write 7 as 7.0
-
-
-def is_blank(value: object) -> bool:
-    return value is None or value == [] or (isinstance(value, str) and not value.strip())
-
-
-def show(value: object, limit: int = 80) -> str:
-    text = json.dumps(value)
-    return text if len(text) <= limit else f"{text[:limit]}..."
+def _variables(fields: dict[str, Any]) -> dict[str, Any]:
+    variables = from_json(fields.get("chat_template_kwargs", {}))
+    if not isinstance(variables, dict | None):
+        raise SpecdecError(f"'chat_template_kwargs' is {show(variables)}; make it a JSON object")
+    return {name: value for name, value in (variables or {}).items() if value is not None}

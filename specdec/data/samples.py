@@ -9,10 +9,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from specdec.errors import SpecdecError
+from specdec.targets.messages import Chat
 
 Message = dict[str, Any]
-Prompt = str | list[int] | list[Message]
-Response = str | list[int]
+Prompt = str | list[int] | list[Message] | Chat
+Response = str | list[int] | Message  # a message where it has reasoning or tool calls
+
+NO_EXTRAS = "{}"
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
 @dataclass(frozen=True)
@@ -45,20 +49,41 @@ class TextSample(Sample):
     prompt_json: str  # a string keeps the sample immutable and hashable
     response_json: str = "null"  # in neither the id nor the group
     response_fault: str | None = None
+    extras_json: str = NO_EXTRAS
 
     @classmethod
-    def from_prompt(cls, prompt: Prompt, name: str, content: Prompt | None = None) -> Self:
-        """`content` is hashed in place of a prompt that only refers to some of it."""
-        content = prompt if content is None else content
-        return cls(id=digest(content), name=name, group=digest(_fold(content)), prompt_json=json.dumps(prompt))
+    def from_prompt(cls, prompt: str | list[Any], name: str, extras_json: str = NO_EXTRAS) -> Self:
+        return cls(id_of(prompt, extras_json), name, group_of(prompt), json.dumps(prompt), extras_json=extras_json)
 
     def prompt(self) -> Prompt:
-        return json.loads(self.prompt_json)
+        return with_extras(json.loads(self.prompt_json), self.extras_json)
 
     def response(self) -> Response | None:
         if self.response_fault is not None:
             raise SpecdecError(self.response_fault)
         return json.loads(self.response_json)
+
+
+def extras_of(tools: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+    """What a chat template reads beside the messages. The tools keep their keys' order, since templates print it."""
+    extras = {"tools": tools, "variables": dict(sorted(variables.items()))}
+    return json.dumps({name: value for name, value in extras.items() if value})
+
+
+def with_extras(messages: Any, extras_json: str) -> Prompt:
+    return messages if extras_json == NO_EXTRAS else Chat(messages, **json.loads(extras_json))
+
+
+def id_of(content: object, extras_json: str) -> str:
+    """Stored responses are found by it, so all that the target reads is in it."""
+    return digest(content if extras_json == NO_EXTRAS else [content, extras_json])
+
+
+def group_of(prompt: str | list[Any]) -> str:
+    """Of what is said alone: with other tools, variables or earlier reasoning, a prompt is no new one."""
+    if isinstance(prompt, list) and isinstance(prompt[0], dict):
+        prompt = [{key: turn[key] for key in turn if key not in REASONING_FIELDS} for turn in prompt]
+    return digest(_fold(prompt))
 
 
 def digest(content: object) -> str:

@@ -2,12 +2,13 @@
 
 import csv
 import io
-import json
+import re
 from collections.abc import Iterator
 from itertools import zip_longest
 from pathlib import Path
 
-from specdec.data.rows import LIST_FIELDS, field_name, reject_repeated_fields
+from specdec.data.rows import reject_repeated_fields
+from specdec.data.values import field_name
 from specdec.errors import SpecdecError
 
 DELIMITERS = ",;\t|"
@@ -15,13 +16,13 @@ NO_DELIMITER = "\x1f"
 MAX_TITLE_LINES = 10
 
 
-def table_rows(path: Path, text: str, prompt_names: tuple[str, ...]) -> Iterator[tuple[str, object]]:
+def table_rows(path: Path, text: str, prompt_names: tuple[str, ...], is_csv: bool) -> Iterator[tuple[str, object]]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # the default would refuse a long prompt
     lines = io.StringIO(text).readlines()
     start, delimiter = _find_header(path, lines, prompt_names)
-    records = _records(path, lines, start, delimiter)
-    _, header = next(records)
-    names = [field_name(cell) for cell in header]
+    by_tabs = delimiter == "\t" or (delimiter == NO_DELIMITER and not is_csv)
+    records = _records(path, lines, start, delimiter, by_tabs)
+    names = [field_name(cell) for cell in next(records)[1]]
     try:
         reject_repeated_fields(names, prompt_names)
     except SpecdecError as error:
@@ -29,38 +30,66 @@ def table_rows(path: Path, text: str, prompt_names: tuple[str, ...]) -> Iterator
 
     for line, cells in records:
         if len(cells) > len(names):
-            raise SpecdecError(
-                f"{path}:{line}: {len(cells)} cells under {len(names)} column names; "
-                f"name every column, and put text that holds {delimiter!r} in double quotes"
-            )
-        if cells != header:  # concatenated files repeat it
-            yield str(line), {name: _value(name, cell) for name, cell in zip_longest(names, cells, fillvalue="")}
+            fix = f"name every column, and put text that holds {delimiter!r} in double quotes"
+            yield str(line), SpecdecError(f"{len(cells)} cells under {len(names)} column names; {fix}")
+        elif sorted(own := [field_name(cell) for cell in cells]) != sorted(names):
+            yield str(line), dict(zip_longest(names, cells, fillvalue=""))
+        elif own != names:  # concatenated files repeat the header
+            raise SpecdecError(f"{path}:{line}: a second header has the columns in another order; use one order")
 
 
 def _find_header(path: Path, lines: list[str], prompt_names: tuple[str, ...]) -> tuple[int, str]:
     """The index of the first line that names a prompt column, and the delimiter that it uses."""
     filled = [index for index, line in enumerate(lines) if line.strip(f"{DELIMITERS} \n")]
-    for index in filled[: MAX_TITLE_LINES + 1]:
+    fix = f"use one of {', '.join(prompt_names)}, or set data.prompt_column="
+    for count, index in enumerate(filled[: MAX_TITLE_LINES + 1]):
         # A lone column comes first: with no delimiter in the header, commas in the rows are punctuation.
         for delimiter in NO_DELIMITER + DELIMITERS:
-            cells = next(csv.reader([lines[index]], delimiter=delimiter, skipinitialspace=True))
-            if any(field_name(cell) in prompt_names for cell in cells):
+            cells = _cells(lines[index], delimiter)
+            if not any(field_name(cell) in prompt_names for cell in cells):
+                continue
+            set_off = index - 1 not in filled[:count]
+            if not cells[0].isdecimal() and all(_is_title(lines[at], lines[index], set_off) for at in filled[:count]):
                 return index, delimiter
-    line = filled[0] + 1 if filled else 1
-    fix = f"use one of {', '.join(prompt_names)}, or set data.prompt_column="
-    raise SpecdecError(f"{path}:{line}: no header names a prompt column; {fix}")
+            if count:
+                fix += f" (if line {index + 1} is the header, remove what stands above it)"
+            raise SpecdecError(f"{path}:{filled[0] + 1}: no header names a prompt column; {fix}")
+    raise SpecdecError(f"{path}:{filled[0] + 1 if filled else 1}: no header names a prompt column; {fix}")
 
 
-def _records(path: Path, lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _is_title(line: str, header: str, set_off: bool) -> bool:
+    """Narrower than the header, or a phrase that a blank row sets off from it. Any other line may be the header."""
+    delimiters = set(header) & set(DELIMITERS)
+    if delimiters and all(len(_cells(line, each)) < len(_cells(header, each)) for each in delimiters):
+        return True
+    return set_off and not re.search(r"\t|[,;|]\S", line.rstrip(f"{DELIMITERS} \n"))
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return _trimmed(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+
+
+def _trimmed(record: list[str]) -> list[str]:
+    cells = [cell.strip() for cell in record]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def _records(
+    path: Path, lines: list[str], start: int, delimiter: str, by_tabs: bool
+) -> Iterator[tuple[int, list[str]]]:
     """Each record that is not blank, without its trailing empty cells, and the line on which it begins."""
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
     line = start + 1
     try:
         for record in reader:
-            cells = [cell.strip() for cell in record]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
+            if by_tabs and _may_be_rows(record):
+                raise SpecdecError(
+                    f"{path}:{line}: the quotes from here to line {start + reader.line_num} may hold one cell, or be "
+                    "part of the text of several rows; save the file as CSV or JSON Lines"
+                )
+            if cells := _trimmed(record):
                 yield line, cells
             line = start + reader.line_num + 1
     except csv.Error:
@@ -69,10 +98,9 @@ def _records(path: Path, lines: list[str], start: int, delimiter: str) -> Iterat
         ) from None
 
 
-def _value(name: str, cell: str) -> object:
-    if name not in LIST_FIELDS:
-        return cell
-    try:
-        return json.loads(cell)
-    except json.JSONDecodeError:
-        return cell  # refused with the rest of the row, by a message that shows it
+def _may_be_rows(record: list[str]) -> bool:
+    """Many programs write TSV without quoting, so a cell's opening quote may be text that a later row happens to close.
+
+    Beside other cells, it would have swallowed their tabs. Those that indent a line are no sign of that.
+    """
+    return any("\n" in cell and (len(record) == 1 or re.search(r"[^\n\t]\t", cell)) for cell in record)

@@ -9,6 +9,7 @@ from typing import Any
 from specdec.data.documents import PageSample
 from specdec.data.samples import Sample
 from specdec.drafters.checkpoint import drafter_folder
+from specdec.engine.settings import EngineSettings
 from specdec.jobs.job import Job
 from specdec.jobs.provenance import Provenance
 from specdec.report.pieces import Speller
@@ -17,9 +18,11 @@ from specdec.targets.frontend import EncodedPrompt
 PROMPT_CHARACTERS = 4000
 
 
-def add_context(result: dict[str, Any], job: Job, encoded: Sequence[tuple[Sample, EncodedPrompt]]) -> None:
+def add_context(
+    result: dict[str, Any], job: Job, engine: EngineSettings, encoded: Sequence[tuple[Sample, EncodedPrompt]]
+) -> None:
     groups = {name: asdict(getattr(job.settings, name)) for name in ("target", "data", "evaluate")}
-    result["settings"] = groups | {"sampling": asdict(job.params), "engine": asdict(job.engine)}
+    result["settings"] = groups | {"sampling": asdict(job.params), "engine": asdict(engine)}
     result["settings"]["drafter.full_head"] = job.settings.drafter.full_head
     result["settings"] |= {f"drafter.options.{key}": value for key, value in job.settings.drafter.options.items()}
     is_folder = job.settings.drafter.is_dflash and Path(result["drafter"]).is_dir()

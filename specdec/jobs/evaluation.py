@@ -77,10 +77,11 @@ def evaluate_drafter(job: Job, drafter: DrafterSource, samples: list[Sample]) ->
     encoded = [(sample, replace(prompt, hint=())) for sample, prompt in hinted]
     require(encoded, "None of the prompts to evaluate on could be read: see the lines above.")
     target, settings = job.target(job.decoding_dtype), job.settings.evaluate
-    result = evaluate(target, drafter.new, hinted, job.params, job.engine, settings)
+    engine = job.engine_for(samples)
+    result = evaluate(target, drafter.new, hinted, job.params, engine, settings)
     result = {"target": job.settings.target.path, "drafter": drafter.name} | result
-    result["quantization"] = describe_quantization(job, drafter, [prompt for _, prompt in encoded], result)
-    add_context(result, job, encoded)
+    result["quantization"] = describe_quantization(job, engine, drafter, [prompt for _, prompt in encoded], result)
+    add_context(result, job, engine, encoded)
     write_json(job.out / "eval.json", result)
     print_summary(result, job.out / "eval.json")
     return result

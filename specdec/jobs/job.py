@@ -8,17 +8,19 @@ from pathlib import Path
 
 import torch
 
+from specdec.data.bad_rows import BadRows, with_responses
 from specdec.data.columns import Columns
 from specdec.data.encoding import encode_samples
+from specdec.data.lengths import PromptLengths
 from specdec.data.loops import TOKEN_CAP
 from specdec.data.reading import DEFAULT_PROMPTS, read_samples
-from specdec.data.samples import Sample, TextSample
+from specdec.data.samples import Sample, TextSample, extras_of
 from specdec.data.split import balanced, split_samples
 from specdec.drafters.checkpoint import DrafterCheckpoint
 from specdec.drafters.dflash_drafter import DFlashDrafter
 from specdec.drafters.interface import Drafter
 from specdec.engine.settings import EngineSettings
-from specdec.errors import SpecdecError, require
+from specdec.errors import require
 from specdec.hardware import choose_device, choose_dtype
 from specdec.jobs.drafters import untrained_source
 from specdec.jobs.settings import Settings
@@ -42,20 +44,31 @@ class Job:
         self.device = choose_device(settings.device)
         self.decoding_dtype = choose_dtype(settings.target.dtype, self.device)
         self.training_dtype = choose_dtype(settings.train.dtype, self.device)
-        self.samples = self.read_samples()
+        bad_rows = BadRows(settings.data.skip_bad_rows)
+        self.samples = self.read_samples(bad_rows)
         self.has_pages = any(sample.is_page for sample in self.samples)
         self.params = SamplingParams(**vars(replace(settings.sampling, max_tokens=self.max_tokens())))
         self.frontend = Frontend(read_target_config(settings.target.path))
-        self.engine = self.engine_settings()
+        self.check_target()
+        config, engine = self.frontend.config, settings.engine
+        self.context_limit = engine.context_limit(config) if engine.max_len else config.max_positions
+        self.lengths = PromptLengths(self.frontend, self.context_limit)
+        if settings.prompt is not None:
+            self.lengths.measure(self.samples[0])
+        if not self.has_pages:
+            self.samples = self.lengths.fitting(self.samples, bad_rows)
+        bad_rows.report(len(self.samples))
         self.loaded: Target | None = None
 
-    def read_samples(self) -> list[Sample]:
+    def read_samples(self, bad_rows: BadRows) -> list[Sample]:
         prompt, data = self.settings.prompt, self.settings.data
         if prompt is None:
-            columns = Columns(data.prompt_column, data.response_column, data.template)
-            return read_samples(data.path or DEFAULT_PROMPTS, data.instruction, columns, data.subset, data.split)
+            columns = Columns(data.prompt_column, data.response_column, data.template, data.chat_template_kwargs)
+            path = data.path or DEFAULT_PROMPTS
+            return read_samples(path, data.instruction, columns, data.subset, data.split, bad_rows)
         require(data.path is None, "Give prompt= or data.path=, not both. Pages take theirs from data.instruction=.")
-        return [TextSample.from_prompt([{"role": "user", "content": prompt}], "prompt")]
+        extras = extras_of([], data.chat_template_kwargs)
+        return [TextSample.from_prompt([{"role": "user", "content": prompt}], "prompt", extras)]
 
     def max_tokens(self) -> int:
         if (given := self.settings.sampling.max_tokens) is not None:
@@ -64,8 +77,7 @@ class Job:
             return TOKEN_CAP
         return TEXT_TOKENS[self.device.type] if self.settings.prompt is None else ONE_PROMPT_TOKENS
 
-    def engine_settings(self) -> EngineSettings:
-        """With a max_len that fits the workload, once every text prompt has shown that it can be encoded."""
+    def check_target(self) -> None:
         config, engine = self.frontend.config, self.settings.engine
         require(
             config.reads_images or not self.has_pages,
@@ -76,23 +88,28 @@ class Job:
             max(stops, default=0) < config.vocab_size, f"sampling.stop_token_ids must be below {config.vocab_size}."
         )
         require(self.device.type == "cuda" or not engine.graphs, "engine.graphs=true needs a GPU: set it to null.")
-        limit, longest = engine.context_limit(config) if engine.max_len else config.max_positions, 0
-        page_tokens = HYBRID_IMAGE_PROMPT_TOKENS if config.is_hybrid else IMAGE_PROMPT_TOKENS
-        for sample in self.samples:
-            try:
-                length = page_tokens if sample.is_page else len(self.frontend.encode(sample.prompt()).token_ids)
-            except SpecdecError as error:
-                raise SpecdecError(f"{sample.name}: {error}") from None
-            fits = sample.is_page or length < limit
-            require(fits, f"{sample.name} has {length} tokens, and the context is {limit}: shorten or remove it.")
-            longest = max(longest, length)
-        return replace(engine, max_len=engine.max_len or min(limit, longest + self.params.max_tokens))
+
+    def engine_for(self, samples: Sequence[Sample]) -> EngineSettings:
+        """Unless it is given, max_len is just what these need, since the cache reserves it for every slot."""
+        engine = self.settings.engine
+        if engine.max_len:
+            return engine
+        page_tokens = HYBRID_IMAGE_PROMPT_TOKENS if self.frontend.config.is_hybrid else IMAGE_PROMPT_TOKENS
+        longest = page_tokens if self.has_pages else self.lengths.longest(samples)
+        return replace(engine, max_len=min(self.context_limit, longest + self.params.max_tokens))
+
+    @cached_property
+    def engine(self) -> EngineSettings:
+        """For a stage that decodes every sample."""
+        return self.engine_for(self.samples)
 
     @cached_property
     def split(self) -> tuple[list[Sample], list[Sample]]:
         """The samples to train on, and those held out."""
         data = self.settings.data
         training, held = split_samples(self.samples, data.held_out, data.held_out_documents, data.excluded_documents)
+        if data.skip_bad_rows and self.settings.train.responses == "given":
+            training = with_responses(training)
         return balanced(training)[: data.max_train], held
 
     def encode(self, samples: Sequence[Sample], hints: bool = False) -> Iterator[tuple[Sample, EncodedPrompt]]:
@@ -100,7 +117,7 @@ class Job:
         if workers is None:  # on a CPU, workers would only take cores from the model
             cores = len(os.sched_getaffinity(0)) if on_gpu and self.frontend.config.reads_images else 0
             workers = max(0, min(MOST_WORKERS, cores - 2))
-        max_len = self.engine.context_limit(self.frontend.config)
+        max_len = self.engine.context_limit(self.frontend.config) if self.has_pages else self.context_limit
         return encode_samples(samples, self.frontend, max_len, workers, pin=on_gpu and workers > 0, hints=hints)
 
     def target(self, dtype: torch.dtype) -> Target:

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from specdec.engine.engine import Engine
+from specdec.engine.settings import EngineSettings
 from specdec.errors import require
 from specdec.evaluation.fidelity import acceptance_length, compare_texts
 from specdec.evaluation.timing import decode
@@ -33,16 +34,16 @@ def check_original(job: Job) -> None:
 
 
 def describe_quantization(
-    job: Job, drafter: DrafterSource, prompts: Sequence[EncodedPrompt], result: dict[str, Any]
+    job: Job, engine: EngineSettings, drafter: DrafterSource, prompts: Sequence[EncodedPrompt], result: dict[str, Any]
 ) -> dict[str, Any] | None:
     """None if nothing is quantized or compared. The original runs with the drafter as it was trained."""
     name, layers = job.settings.evaluate.original, describe(job.target(job.decoding_dtype).decoder)
-    formats = {key: getattr(job.engine, key) for key in ("drafter_format", "drafter_head_format")}
+    formats = {key: getattr(engine, key) for key in ("drafter_format", "drafter_head_format")}
     if name is None:
         return {"target": layers, **formats, "original": None} if layers or {*formats.values()} != {"bf16"} else None
     target = load_target(name, job.device, job.decoding_dtype, job.settings.target.backend)
-    size = min(job.engine.max_batch, len(prompts))
-    settings = replace(job.engine.steady(), max_batch=size, drafter_format="bf16", drafter_head_format="bf16")
+    size = min(engine.max_batch, len(prompts))
+    settings = replace(engine.steady(), max_batch=size, drafter_format="bf16", drafter_head_format="bf16")
     outputs = decode(Engine(target, drafter.new(), settings), prompts, job.params, "Original")
     texts = compare_texts([output.text for output in outputs], [output["text"] for output in result["outputs"]])
     original = {"path": name, **texts, "acceptance_length": acceptance_length(outputs)}

@@ -1,6 +1,7 @@
 """Every key of the commands, as dataclasses. The defaults and their meanings are in configs/."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from specdec.engine.settings import EngineSettings
 from specdec.errors import require, require_choice, require_positive
@@ -36,6 +37,8 @@ class DataSettings:
     prompt_column: FreeText | None = None
     response_column: FreeText | None = None
     template: FreeText | None = None
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    skip_bad_rows: bool = False
 
     def __post_init__(self) -> None:
         require_positive("data", self, "held_out", "max_train")

@@ -4,6 +4,7 @@ import pickle
 import shutil
 
 import numpy as np
+import pypdfium2 as pdfium
 import pytest
 from PIL import Image
 from tiny_vision import write_pdf
@@ -118,6 +119,23 @@ def test_a_page_that_fails_late_is_named(tmp_path):
     for sample, name in zip(bad, ["a.pdf:2", "b.png:1"], strict=True):
         with pytest.raises(SpecdecError, match=f"^{name} cannot be rendered"):
             sample.prompt()
+
+
+@pytest.mark.parametrize("box", ["700 800 900 999", "612 0 700 792", "0 792 612 800"])
+def test_a_page_with_no_area_is_named(tmp_path, box):
+    [page] = read_samples(write_pdf(tmp_path / "a.pdf", ["one"], page_entries=f"/CropBox[{box}]"))
+    with pytest.raises(SpecdecError, match=r"^a\.pdf:1 cannot be rendered: the page measures"):
+        page.prompt()
+
+
+def test_a_pdf_is_not_opened_for_each_page(tmp_path, monkeypatch):
+    pages, opened = read_samples(write_pdf(tmp_path / "a.pdf", [str(n) for n in range(400)], (612, 100))), []
+    monkeypatch.setattr(pdfium, "PdfDocument", lambda path, real=pdfium.PdfDocument: opened.append(1) or real(path))
+    first = pages[0].image()
+    assert [page.hint() for page in pages] == [str(n) for n in range(400)]
+    assert pages[0].image() == first and len(opened) <= 3
+    write_pdf(tmp_path / "a.pdf", ["changed"], (612, 100))
+    assert pages[0].hint() == "changed"
 
 
 def test_forked_workers_render_the_same(tmp_path):

@@ -1,8 +1,16 @@
+import bz2
+import csv
+import gzip
+import io
 import json
+import lzma
 import pickle
+import random
 
+import pyarrow as pa
 import pytest
 
+from specdec.data.bad_rows import BadRows
 from specdec.data.reading import DEFAULT_PROMPTS, read_samples
 from specdec.errors import SpecdecError
 
@@ -65,6 +73,7 @@ def test_untidy_files_equal_clean_ones(read, name, content):
         ({"Question": "hi", "answer": "ho", "image": "python:3.11"}, user("hi")),
         ({"instruction": "Add", "input": "1 2", "text": "Add 1 2 3"}, user("Add\n\n1 2")),
         ({"instruction": "Add", "input": "", "prompt": None}, user("Add")),
+        ({"instruction": "Add", "input": float("nan")}, user("Add")),
         ({"system": "Be brief", "prompt": "hi"}, [turn("system", "Be brief"), *user("hi")]),
         ({"prompt": "hi", "messages": [*user("hi"), turn("assistant", "ho")]}, user("hi")),
         ({"messages": user([{"type": "text", "text": "hi"}])}, user("hi")),
@@ -82,6 +91,48 @@ def test_untidy_files_equal_clean_ones(read, name, content):
 def test_row_layouts(read, row, expected):
     [sample] = read("a.jsonl", json.dumps(row, ensure_ascii=False))
     assert repr(sample.prompt()) == repr(expected)
+
+
+COMPRESS = {"gz": gzip.compress, "GZ": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress}
+COMPRESS["zst"] = lambda raw: pa.compress(raw, "zstd", asbytes=True)
+
+
+@pytest.mark.parametrize("name", CLEAN)
+@pytest.mark.parametrize("suffix", COMPRESS)
+def test_compressed_files_equal_plain_ones(read, tmp_path, name, suffix):
+    raw, compress = CLEAN[name].encode(), COMPRESS[suffix]
+    samples = read(f"{name}.{suffix}", compress(raw[:9]) + compress(raw[9:]))  # as cat would join two
+    assert [sample.prompt() for sample in samples] == [user(text) for text in TEXTS]
+    assert read_samples(tmp_path) == samples
+
+
+@pytest.mark.parametrize("columns", [["prompt"], ["id", "prompt"], ["prompt", "id"], ["id", "prompt", "kind"]])
+def test_a_tsv_file_without_quoting_keeps_its_rows_or_is_refused(read, columns):
+    draw, outcomes = random.Random(0), set()
+    for _ in range(60):
+        prompts = draw.choices(["plain", '"opens', 'closes"', 'a "b" c'], k=3)
+        rows = [columns, *([prompt if name == "prompt" else "x" for name in columns] for prompt in prompts)]
+        try:
+            samples = read("a.tsv", "\n".join(map("\t".join, rows)))
+        except SpecdecError:
+            outcomes.add("refused")
+        else:
+            assert [sample.prompt() for sample in samples] == [user(prompt) for prompt in prompts]
+            outcomes.add("read")
+    assert outcomes == {"read", "refused"}
+
+
+@pytest.mark.parametrize("dialect", ["excel", "excel-tab"])
+def test_a_spreadsheets_cell_of_several_lines_is_one_prompt(read, dialect):
+    text = 'Fix:\n\ndef f():\n\treturn "a"'
+    csv.writer(table := io.StringIO(), dialect).writerows([["id", "prompt"], [1, text]])
+    assert [sample.prompt() for sample in read("a.tsv", table.getvalue())] == [user(text)]
+
+
+def test_a_tables_bad_rows_can_be_skipped(tmp_path):
+    (tmp_path / "a.csv").write_text("id,prompt\n1,a, b\n2,\n3,c")
+    [sample] = read_samples(tmp_path / "a.csv", bad_rows=(bad_rows := BadRows(skip=True)))
+    assert (sample.name, bad_rows.count) == ("a.csv:4", 2)
 
 
 def test_cells_hold_lists_and_long_text(read):
@@ -125,6 +176,30 @@ def test_names_give_the_line(read, name, content, names):
         ("a.jsonl", json.dumps(user([{"type": "image", "url": "https://images.invalid/a"}])), "never fetched"),
         ("a.jsonl", '"\\ud83d"', "surrogate"),
         ("a.csv", "id,body\n1,a", "a.csv:1: no header names a prompt column"),
+        (
+            "a.csv",
+            "id,query,type\n1,Sort,code\n2,Sum up,text\n3,Parse,code",
+            "a.csv:1: no header names a prompt column",
+        ),
+        ("a.csv", "query,type\n\nSum up,text\n\nParse,code", "a.csv:1: no header"),
+        ("a.csv", ",query,type\nfirst,Sum up,question\nnext,Parse,code", "a.csv:1: no header"),
+        ("a.csv", "query;type\nSum up, text, briefly;a\nParse, then, stop;b", "a.csv:1: no header"),
+        ("a.csv", 'id,query\n1,"Read this\n\nText\nof mine"', "a.csv:1: no header"),
+        ("a.csv", "query\nSort\ntext\nParse", "if line 3 is the header"),
+        ("a.csv", "1,Sum up,text\n2,Parse,code", "a.csv:1: no header"),
+        ("a.csv", "id,prompt\n1,a\nprompt,id\nb,2", "a.csv:3: a second header"),
+        ("a.tsv", 'id\tprompt\n1\t"To be\n2\tb\n3\tIt is 5"', "a.tsv:2: the quotes from here to line 4"),
+        ("a.tsv", 'prompt\tid\n"To be\t1\nIt is 5"\t2', "a.tsv:2: the quotes from here to line 3"),
+        ("a.tsv", 'prompt\n"To be\nb\nIt is 5"', "a.tsv:2: the quotes from here to line 4"),
+        ("a.txt", 'id\tprompt\n1\t"To be\n2\tIt is 5"', "a.txt:2: the quotes"),
+        ("a.jsonl", '[{"role": "user", "content": "a", "content": "b"}]', "'content' appears twice"),
+        ("a.jsonl", "1" * 5000, "a.jsonl:1: JSON that is too deep, or a number too long"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-9], "cannot be decompressed"),
+        ("a.jsonl.gz", JSONL, "take .gz off its name"),
+        ("a.jsonl.bz2", JSONL, "cannot be decompressed"),
+        ("a.jsonl.xz", JSONL, "cannot be decompressed"),
+        ("a.jsonl.zst", JSONL, "cannot be decompressed"),
+        ("a.tar.gz", b"", "unknown type"),
         ("a.csv", "prompt,Prompt\na,b", "a.csv:1: 'prompt' appears twice"),
         ("a.csv", "id,prompt\n1,a\n2,b, c", "a.csv:3: 3 cells under 2 column names"),
         ("a.csv", 'id,prompt\n1,"a\n2,b', "a.csv:2: a quoted cell"),

@@ -1,0 +1,105 @@
+"""Turns chats and tools in the layouts of OpenAI and ShareGPT into those that chat templates read."""
+
+import json
+from typing import Any
+
+from specdec.data.samples import REASONING_FIELDS, Message
+from specdec.data.values import field_name, from_json, is_blank, show, text_of
+from specdec.errors import SpecdecError
+from specdec.targets.messages import IMAGE_PARTS, image_source, with_parsed_arguments
+
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
+}
+
+
+def read_chat(turns: list[dict[str, Any]]) -> tuple[list[Message], Message | None]:
+    """The messages to answer, and of the assistant's at the end the first. Its tool calls are yet unchecked."""
+    messages: list[Message] = []
+    for turn in turns:
+        fields = {field_name(key): value for key, value in turn.items() if value is not None}
+        speaker = field_name(str(fields.get("role", fields.get("from"))))
+        if speaker not in ROLES:
+            raise SpecdecError(f"the message {show(turn)} has no known role; use system, user, assistant or tool")
+        if speaker != "function_call":
+            messages.append(_message(ROLES[speaker], fields))
+            continue
+        if not messages or messages[-1]["role"] != "assistant":  # otherwise the calls go on with that turn
+            messages.append({"role": "assistant", "content": ""})
+        calls = _as_functions(fields.get("value", fields.get("content")), "a function_call turn")
+        messages[-1]["tool_calls"] = [*messages[-1].get("tool_calls", ()), *calls]
+    reply = None
+    while messages and messages[-1]["role"] == "assistant":
+        reply = messages.pop()
+    return [with_checked_calls(message) for message in messages], reply
+
+
+def with_checked_calls(message: Message) -> Message:
+    """With objects for their arguments, so that a chat has one id however they were written."""
+    if not message.get("tool_calls"):
+        return message
+    calls = [with_parsed_arguments(call) for call in _objects(message["tool_calls"], "'tool_calls'")]
+    for function in (call.get("function", call) for call in calls):
+        if not isinstance(function, dict) or not function.get("name"):
+            raise SpecdecError(f"one of the tool calls, {show(function)}, names no function; give it a 'name'")
+    return message | {"tool_calls": calls}
+
+
+def read_tools(value: object, name: str, messages: list[Message], is_sharegpt: bool) -> list[dict[str, Any]]:
+    """OpenAI's older `functions`, and ShareGPT's tools, lack the wrapping that templates expect."""
+    if is_sharegpt and messages[0]["role"] == "system" and "<tools>" in messages[0]["content"]:
+        return []  # Hermes lists them in both places
+    return (_as_functions if is_sharegpt or name == "functions" else _objects)(value, f"'{name}'")
+
+
+def _message(role: str, fields: dict[str, Any]) -> Message:
+    rest = {key: fields[key] for key in ("name", "tool_calls", "tool_call_id") if key in fields}
+    if "function_call" in fields and not rest.get("tool_calls"):
+        rest["tool_calls"] = _as_functions(fields["function_call"], "'function_call'")
+    for key in REASONING_FIELDS:
+        if isinstance(reasoning := fields.get(key), str) and reasoning.strip():
+            rest |= {"reasoning_content": reasoning, key: reasoning}  # most templates read the first, some their own
+            break
+    content = fields.get("content", fields.get("value", "" if rest.keys() - {"name", "tool_call_id"} else None))
+    if role == "tool" and content is not None and not isinstance(content, str) and not _are_parts(content):
+        content = json.dumps(content, ensure_ascii=False)  # what the function returned
+    return {"role": role, "content": _content(content), **rest}
+
+
+def _content(content: Any) -> str | list[dict[str, Any]]:
+    if isinstance(content, str):
+        return content
+    if not _are_parts(content):
+        raise SpecdecError(f"a message's content is {show(content)}; give a string or a list of typed parts")
+    if all(part["type"] == "text" for part in content):
+        return "\n".join(text_of(part, "text") for part in content)  # text models' chat templates take only strings
+    return [_part(part) for part in content]
+
+
+def _are_parts(content: object) -> bool:
+    return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+
+
+def _part(part: dict[str, Any]) -> dict[str, Any]:
+    if part["type"] == "text":
+        return {"type": "text", "text": text_of(part, "text")}
+    if part["type"] in IMAGE_PARTS:
+        return {"type": "image", "image": image_source(part)}
+    raise SpecdecError(f"a message has a part of type {show(part['type'])}; give text or an image")
+
+
+def _as_functions(value: object, what: str) -> list[dict[str, Any]]:
+    return [item if "function" in item else {"type": "function", "function": item} for item in _objects(value, what)]
+
+
+def _objects(value: object, what: str) -> list[dict[str, Any]]:
+    """One object or a list of them, each perhaps as a string of JSON."""
+    if is_blank(parsed := from_json(value)):
+        return []
+    items = [from_json(item) for item in parsed] if isinstance(parsed, list) else [parsed]
+    if not all(isinstance(item, dict) for item in items):
+        raise SpecdecError(f"{what} is {show(value)}; make it a JSON list of objects")
+    return items
