@@ -12,7 +12,7 @@ from specdec.layers.fusion import split_projections
 from specdec.layers.linear import Linear
 from specdec.layers.quantized import JoinedLinear
 from specdec.layers.shape import LayerShape
-from specdec.ops.formats import BLOCK, FP8, InputFormat, Quantized
+from specdec.ops.formats import BLOCK, FP8, InputFormat, Quantized, round_fp8
 from specdec.ops.table import Ops
 from specdec.quant.layers import Execution, RoundedLayer
 from specdec.quant.schemes import Schemes
@@ -35,6 +35,11 @@ class Reader:
             log.info("%s has scales for an 8-bit cache, which are not used: ours keeps the model's type", self.source)
             for key in cache_scales:
                 del self.tensors[key]
+        for key in [key for key in self.tensors if key.endswith("_zero_point")]:
+            require(
+                not self.tensors.pop(key).float().any(),
+                f"{self.source} has a {key} that is not 0: quantize it symmetrically.",
+            )
         if any(scheme.format == "fp8" and scheme.static for _, scheme in self.schemes.targets):
             log.info(
                 "%s has fixed scales for FP8 activations, which are not used: each token gets its own", self.source
@@ -56,6 +61,8 @@ class Reader:
 
     def format_of(self, layer: str) -> str | None:
         weight = self.tensors.get(f"{layer}.weight_packed", self.tensors.get(f"{layer}.weight"))
+        if self.schemes.frozen and f"{layer}.weight_scale" in self.tensors:
+            return "nvfp4" if f"{layer}.weight_global_scale" in self.tensors else "fp8"
         return None if weight is None else {FP8: "fp8", torch.uint8: "nvfp4"}.get(weight.dtype)
 
     def read(self, layer: str, channels: int, depth: int) -> RoundedLayer | Tensor:
@@ -67,12 +74,18 @@ class Reader:
         if format == "fp8":
             codes = self.take(f"{layer}.weight", (channels, depth))
             scales = self.scale(f"{layer}.weight_scale", (channels, 1), (channels,), (1,), ()).float()
+            if codes.dtype != FP8:
+                codes = round_fp8(
+                    (codes / scales.view(-1, 1).to(codes.dtype)).nan_to_num()
+                )  # a row of zeros has the scale 0
             if scheme.static:
                 self.scale(f"{layer}.input_scale", (1,), ())
             matrix = Quantized(codes, scales.flatten().expand(channels), None, self.dtype)
             return RoundedLayer(matrix, InputFormat() if scheme.activations else None)
 
         packed = "weight" if self.schemes.modelopt else "weight_packed"
+        stored = f"{layer}.{packed}" in self.tensors
+        require(stored, f"{self.source} has {layer} in NVFP4, but not packed: save it compressed.")
         codes = self.take(f"{layer}.{packed}", (channels, depth // 2))
         blocks = self.scale(f"{layer}.weight_scale", (channels, depth // BLOCK))
         require(blocks.dtype == FP8, f"{self.source} has {layer}.weight_scale in {blocks.dtype}: NVFP4 needs e4m3.")

@@ -12,6 +12,7 @@ from specdec.storage.files import read_json
 
 MODELOPT_FILE = "hf_quant_config.json"
 ANY_LAYER = "Linear"
+CONFIG_KEYS = ("quantization_config", "compression_config")  # the second is compressed-tensors' older name
 SUPPORTED = "use the original, or FP8 (per channel or tensor) or NVFP4 from compressed-tensors or ModelOpt"
 
 
@@ -34,6 +35,7 @@ MODELOPT_SCHEMES = {
 class Schemes:
     targets: tuple[tuple[str, Scheme], ...]  # each a layer's name, re:<pattern>, or ANY_LAYER
     modelopt: bool = False
+    frozen: bool = False  # whether a weight may be stored unrounded, beside the scales that round it
 
     def of(self, layer: str, format: str) -> Scheme | None:
         """For a layer whose tensors are in `format`."""
@@ -49,9 +51,8 @@ def read_schemes(folder: Path, config: Mapping[str, Any], name: object) -> Schem
     try:
         if (folder / MODELOPT_FILE).exists():
             return read_modelopt(read_json(folder / MODELOPT_FILE)["quantization"], name)
-        if not (
-            own := config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
-        ):
+        sections = config, config.get("text_config") or {}
+        if not (own := next((section[key] for key in CONFIG_KEYS for section in sections if section.get(key)), None)):
             return None
         method = own.get("quant_method")
         if method == "modelopt":
@@ -70,13 +71,15 @@ def read_modelopt(config: Mapping[str, Any], name: object) -> Schemes:
     return Schemes(tuple((target, MODELOPT_SCHEMES[own["quant_algo"]]) for target, own in layers.items()), True)
 
 
-def read_compressed_tensors(config: Mapping[str, Any], name: object) -> Schemes:
-    for key in ("transform_config", "sparsity_config"):
-        require(not config.get(key), f"{name} is quantized with a {key}: {SUPPORTED}.")
-    status = config.get("quantization_status", "compressed")
-    require(status == "compressed", f"{name} has the quantization_status {status!r}: save it compressed.")
+def read_compressed_tensors(config: Mapping[str, Any], name: object) -> Schemes | None:
+    require(not config.get("transform_config"), f"{name} is quantized with a transform_config: {SUPPORTED}.")
+    layout = (config.get("sparsity_config") or {}).get("format", "dense")  # dense stores its zeros like any weight
+    require(layout == "dense", f"{name} has a sparsity_config of the format {layout}: save it dense.")
+    groups, status = config.get("config_groups") or {}, config.get("quantization_status", "compressed")
+    finished = status in ("compressed", "frozen") or not groups
+    require(finished, f"{name} has the quantization_status {status!r}: calibrate it, and save it compressed.")
     targets = []
-    for group in config["config_groups"].values():
+    for group in groups.values():
         weights, inputs = group["weights"], group.get("input_activations")
         format = format_of(weights, ("channel", "tensor"), name)
         same = not inputs or format_of(inputs, ("token", "tensor"), name) == format
@@ -86,7 +89,7 @@ def read_compressed_tensors(config: Mapping[str, Any], name: object) -> Schemes:
             if target.startswith("re:"):
                 re.compile(target[3:])
             targets.append((target, scheme))
-    return Schemes(tuple(targets))
+    return Schemes(tuple(targets), frozen=status == "frozen") if targets or config.get("kv_cache_scheme") else None
 
 
 def format_of(arguments: Mapping[str, Any], fp8_strategies: tuple[str, ...], name: object) -> str:
