@@ -1,13 +1,17 @@
+import re
 from collections.abc import Sequence
-from functools import partial
 
 from specdec.targets.frontend import EncodedPrompt, Frontend
 
 INCOMPLETE = "\ufffd"  # what a character decodes to while only some of its bytes have come
+BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
 
 
 class TextStream:
-    """The text of a growing list of tokens, cut before the first stop string. Decodes only when asked."""
+    """The text of a growing list of tokens, cut before the first stop string. Decodes only when asked.
+
+    Its lists are replaced and never changed, so a shallow copy goes its own way.
+    """
 
     def __init__(
         self,
@@ -16,31 +20,64 @@ class TextStream:
         prompt: EncodedPrompt | None = None,
         skip_special_tokens: bool = True,
     ) -> None:
-        self.decode, self.stops = partial(frontend.decode, skip_special_tokens=skip_special_tokens), stops
-        self.settled = ""  # the text of the first `decoded` tokens
-        self.pending = ""  # the text of the rest, which ends in an incomplete character
-        self.decoded = 0
-        self.lead: list[int] = []  # tokens just before the rest: a piece's spacing depends on what it follows
+        self.frontend, self.stops, self.hidden = frontend, stops, frontend.hidden_tokens(skip_special_tokens)
+        self.settled = ""  # text that no later token can change
+        self.pending = ""  # the text of the `open` tokens, which follow it
+        self.open: list[int] = []
+        self.lead: list[int] = []  # the token before those: a piece's spacing depends on what it follows
         if prompt is not None and not prompt.opens_reply:
-            self.lead = prompt.token_ids[-1:]
+            printed = (token for token in reversed(prompt.token_ids) if token not in self.hidden)
+            self.lead = next(([token] for token in printed if self.ends_whole(token, frontend.spell([token]))), [])
+        self.read = 0  # tokens
         self.stopped = False
+        # Stop strings that name a hidden token, as <|im_start|>user does, each with what is printed of it.
+        self.naming = {stop: shown for stop in stops if (shown := self.without_hidden(stop)) != stop}
 
     def advance(self, token_ids: list[int]) -> None:
-        if self.stopped or len(token_ids) == self.decoded:
-            return
-        decode, fresh = self.decode, token_ids[self.decoded :]
-        self.pending = decode(self.lead + fresh)[len(decode(self.lead)) :]
-        text = self.settled + self.pending.rstrip(INCOMPLETE)
-        found = [at for stop in self.stops if (at := text.find(stop, max(0, len(self.settled) - len(stop)))) >= 0]
-        if found:
-            self.settled, self.pending, self.stopped = text[: min(found)], "", True
-        elif self.pending and not self.pending.endswith(INCOMPLETE):
-            self.settled, self.pending, self.decoded, self.lead = text, "", len(token_ids), fresh
+        """With stop strings a token at a time, so that the end does not depend on how the tokens were grouped."""
+        while self.read < len(token_ids) and not self.stopped:
+            start, self.read = self.read, self.read + 1 if self.stops else len(token_ids)
+            self.open = self.open + [token for token in token_ids[start : self.read] if token not in self.hidden]
+            spell = self.frontend.spell
+            self.pending = spell(self.lead + self.open)[len(spell(self.lead)) :]
+            if (at := self.find_stop(token_ids)) is not None:
+                self.settled, self.pending, self.stopped = (self.settled + self.pending)[:at], "", True
+            elif self.open and self.ends_whole(self.open[-1], self.pending):
+                self.settled, self.pending, self.lead, self.open = self.settled + self.pending, "", self.open[-1:], []
 
     def text(self, token_ids: list[int], finished: bool) -> str:
         """Until the end, holds back whatever a later token could change or turn into a stop string."""
         self.advance(token_ids)
         if finished or self.stopped:
             return self.settled + self.pending
-        starts = (n for stop in self.stops for n in range(1, len(stop)) if self.settled.endswith(stop[:n]))
+        wanted = (*self.stops, *self.naming.values())
+        starts = (n for stop in wanted for n in range(1, len(stop) + 1) if self.settled.endswith(stop[:n]))
         return self.settled[: len(self.settled) - max(starts, default=0)]
+
+    def find_stop(self, token_ids: list[int]) -> int | None:
+        """Where the text is to be cut, if the last token read completes a stop string."""
+        text = self.settled + self.pending
+        whole = self.settled + self.pending.rstrip(INCOMPLETE)
+        found = [whole.find(stop, max(0, len(self.settled) - len(stop))) for stop in self.stops]
+        for stop, shown in self.naming.items():
+            recent = token_ids[max(0, self.read - len(stop.encode()) - 1) : self.read]  # a token is a byte or more
+            if stop in self.frontend.spell(recent):
+                at = text.rfind(shown, max(0, len(self.settled) - len(shown)))
+                found.append(at if at >= 0 else len(text))
+        return min((at for at in found if at >= 0), default=None)
+
+    def ends_whole(self, token: int, text: str) -> bool:
+        """Whether `text`, which ends with `token`, stays as it is whatever follows.
+
+        SentencePiece's bytes are decoded a run at a time, and one bad byte spoils the run. A token that the
+        tokenizer lacks, from the padding of a head, does not end a run.
+        """
+        if self.frontend.tokenizer is None:
+            return True
+        piece = self.frontend.tokenizer.convert_ids_to_tokens(token)
+        return piece is not None and not BYTE_PIECE.fullmatch(piece) and not text.endswith(INCOMPLETE)
+
+    def without_hidden(self, stop: str) -> str:
+        for name in sorted((self.frontend.hidden_names[token] for token in self.hidden), key=len, reverse=True):
+            stop = stop.replace(name, "")
+        return stop

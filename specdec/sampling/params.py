@@ -6,6 +6,25 @@ from numbers import Integral, Real
 from specdec.errors import require
 
 
+class DefaultFloat(float):
+    """A value that the caller did not give, so that a target's generation config may."""
+
+    def __deepcopy__(self, memo: object) -> float:
+        return float(self)  # `asdict` gives plain numbers, which any format can store
+
+
+class DefaultInt(int):
+    def __deepcopy__(self, memo: object) -> int:
+        return int(self)
+
+
+def is_default(value: object) -> bool:
+    return isinstance(value, DefaultFloat | DefaultInt | None)
+
+
+ZERO, ONE, NO_LIMIT, MAX_TOKENS = DefaultFloat(0), DefaultFloat(1), DefaultInt(0), DefaultInt(256)
+
+
 @dataclass
 class SamplingParams:
     """How one request chooses its tokens and when it ends.
@@ -13,12 +32,12 @@ class SamplingParams:
     The controls apply in this order: penalties, temperature, top_k, top_p, min_p.
     """
 
-    max_tokens: int = 256
-    temperature: float = 0.0  # 0 is greedy
-    top_p: float = 1.0
-    top_k: int = 0  # 0 or -1 keeps every token
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0  # on tokens of the prompt and the output
+    max_tokens: int = MAX_TOKENS
+    temperature: float = ZERO  # 0 is greedy
+    top_p: float = ONE
+    top_k: int = NO_LIMIT  # 0 or -1 keeps every token
+    min_p: float = ZERO
+    repetition_penalty: float = ONE  # on tokens of the prompt and the output
     frequency_penalty: float = 0.0  # on tokens of the output
     presence_penalty: float = 0.0  # likewise
     seed: int | None = None

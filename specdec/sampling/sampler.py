@@ -18,6 +18,7 @@ from specdec.ops.precision import widen
 from specdec.ops.step import Window
 from specdec.ops.table import Ops
 from specdec.sampling.params import SamplingParams
+from specdec.sampling.rules import RuleTables
 
 SEED_RANGE = 2**63
 
@@ -38,8 +39,8 @@ class Mode(NamedTuple):
 class Sampler:
     """Holds every slot's controls on the device."""
 
-    def __init__(self, slots: int, device: torch.device, ops: Ops) -> None:
-        self.ops = ops
+    def __init__(self, slots: int, device: torch.device, ops: Ops, rules: RuleTables | None = None) -> None:
+        self.ops, self.rules = ops, rules
         self.integers = torch.zeros(3, slots, dtype=torch.int64, device=device)
         self.seeds, self.top_k, self.prompt_lengths = self.integers
         self.floats = torch.zeros(6, slots, dtype=torch.float32, device=device)
@@ -63,6 +64,8 @@ class Sampler:
         tokens: [slots, L], every slot's sequence up to its window.
         """
         slots, temperature, seeds, indices = window.draws
+        if self.rules is not None:
+            logits = self.rules.apply(logits, window, tokens, self.prompt_lengths)
         if mode.penalize:
             logits = self.penalized(logits.unflatten(0, window.tokens.shape), window, tokens)
         cutoff = self.cutoff(logits, slots, temperature) if mode.truncate else None

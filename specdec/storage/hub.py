@@ -1,8 +1,10 @@
 """Finding and reading a model's files, in a folder or on the Hugging Face hub."""
 
 import hashlib
+import json
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,14 @@ from huggingface_hub.utils.tqdm import tqdm
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from specdec.errors import SpecdecError, first_line
+from specdec.errors import SpecdecError, first_line, require
 from specdec.storage.files import read_json
 
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
 WEIGHTS = ["model*.safetensors"]
+TEMPLATES = "additional_chat_templates/*.jinja"  # the named ones, such as tool_use
+IN_SUBFOLDERS = ["*/*.json", "*/*.txt", "*/*.model", "*/*.safetensors"]
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 class DownloadBar(tqdm):
@@ -41,7 +46,7 @@ def find_folder(name: str | Path, patterns: list[str]) -> Path:
         raise SpecdecError(f"There is no folder {name}: give a model's folder or its hub id.")
     try:
         return Path(
-            snapshot_download(str(name), allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=DownloadBar)
+            snapshot_download(str(name), allow_patterns=patterns, ignore_patterns=IN_SUBFOLDERS, tqdm_class=DownloadBar)
         )
     except (OSError, HFValidationError) as error:
         raise SpecdecError(
@@ -49,27 +54,91 @@ def find_folder(name: str | Path, patterns: list[str]) -> Path:
         ) from error
 
 
+def find_base(name: str | Path) -> tuple[str, Path | None]:
+    """The folder or hub id that holds the weights of the target `name`, and the folder of its adapter if it has one."""
+    if not (find_folder(name, SMALL_FILES) / ADAPTER_CONFIG).exists():
+        return str(name), None
+    adapter = find_folder(name, [*SMALL_FILES, *WEIGHTS, ADAPTER_WEIGHTS])
+    require_safetensors(adapter / ADAPTER_WEIGHTS)
+    if any(path.exists() for path in weight_files(adapter)) or any(adapter.glob("pytorch_model*.bin")):
+        return str(name), adapter
+    base = read_json(adapter / ADAPTER_CONFIG).get("base_model_name_or_path")
+    fix = f"correct base_model_name_or_path in its {ADAPTER_CONFIG}."
+    if not base or not isinstance(base, str):
+        raise SpecdecError(f"{name} is an adapter that names no base: {fix}")
+    try:
+        nested = (find_folder(base, SMALL_FILES) / ADAPTER_CONFIG).exists()
+    except SpecdecError as error:
+        raise SpecdecError(
+            f"{name} is an adapter of {base}, which is neither a folder nor on the hub: {fix}"
+        ) from error
+    require(not nested, f"{name} is an adapter of {base}, which holds an adapter too: merge that first, or {fix}")
+    return base, adapter
+
+
+def find_weights(name: str | Path) -> Path:
+    """The folder `name`, with its weights fetched, whatever their files are called."""
+    folder = find_folder(name, SMALL_FILES + WEIGHTS)
+    missing = [path.name for path in weight_files(folder) if not path.exists()]
+    return find_folder(name, missing) if missing else folder
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """In transformers' order of choice. A model saved whole over a sharded one can leave the old index behind."""
+    whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    chosen = named_weights(folder) or (index if index.exists() and not whole.exists() else whole)
+    if chosen.suffix != ".json":
+        return [chosen]
+    shards = read_json(chosen).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
+        raise SpecdecError(f"{chosen} has no usable weight_map: download or save it again.")
+    return [folder / shard for shard in sorted(set(shards.values()))]
+
+
+def named_weights(folder: Path) -> Path | None:
+    config = folder / "config.json"
+    name = read_json(config).get("transformers_weights") if config.exists() else None
+    return folder / Path(str(name)).name if name else None
+
+
 def read_tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
     """Every tensor of a safetensors checkpoint, sharded or not."""
-    index = folder / "model.safetensors.index.json"
-    names = sorted(set(read_json(index)["weight_map"].values())) if index.exists() else ["model.safetensors"]
-    for path in (folder / name for name in names):
-        if not path.exists():
-            raise SpecdecError(f"{path} is missing: save the model as safetensors, since pickles are never loaded.")
-        try:
-            with safe_open(path, "pt") as file:
-                for key in file.keys():  # noqa: SIM118 - the file is no mapping
-                    yield key, file.get_tensor(key)
-        except SafetensorError as error:
-            raise SpecdecError(f"{path} is damaged ({error}): download or save it again.") from error
+    for path in weight_files(folder):
+        with opened(path) as file:
+            for key in file.keys():  # noqa: SIM118 - the file is no mapping
+                yield key, file.get_tensor(key)
+
+
+def read_shapes(path: Path) -> dict[str, list[int]]:
+    with opened(path) as file:
+        return {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    require_safetensors(path)
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except SafetensorError as error:
+        raise SpecdecError(f"{path} is damaged ({error}): download or save it again.") from error
+
+
+def require_safetensors(path: Path) -> None:
+    require(path.exists(), f"{path} is missing: save the model as safetensors, since pickles are never loaded.")
 
 
 def fingerprint(name: str | Path) -> str:
     """Tells models apart by pieces from all over their weights, so that a moved model is still the same one."""
-    digest = hashlib.sha256()
-    for path in sorted(find_folder(name, SMALL_FILES + WEIGHTS).glob("model*.safetensors")):
+    digest, (base, adapter) = hashlib.sha256(), find_base(name)
+    folder = find_weights(base)
+    for path in weight_files(folder) if named_weights(folder) else sorted(folder.glob("model*.safetensors")):
         with path.open("rb") as file:
             for offset in range(0, path.stat().st_size, max(4096, path.stat().st_size // 256)):
                 file.seek(offset)
                 digest.update(file.read(4096))
+    if adapter is not None:
+        settings = read_json(adapter / ADAPTER_CONFIG) | {"base_model_name_or_path": None}
+        with (adapter / ADAPTER_WEIGHTS).open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest() + json.dumps(settings, sort_keys=True).encode())
     return digest.hexdigest()[:16]

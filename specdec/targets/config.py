@@ -1,10 +1,11 @@
 """What we need to know of a target before its weights are read."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
@@ -14,18 +15,20 @@ from specdec.layers.shape import LayerShape
 from specdec.ops.delta import DeltaShape
 from specdec.quant.schemes import Schemes, read_schemes
 from specdec.storage.files import read_json
-from specdec.storage.hub import SMALL_FILES, find_folder
+from specdec.storage.hub import SMALL_FILES, find_base, find_folder
+from specdec.targets.adapter import check_adapter, resized_vocabulary
 from specdec.targets.generic_config import generic_fields
 
 TEXT_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_5_text")
 IMAGE_FAMILIES = ("idefics3", "smolvlm", "qwen3_5")
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+GENERATION_FILE = "generation_config.json"
 
 
 @dataclass(frozen=True)
 class TargetConfig:
     name: str  # the hub id or folder
-    folder: Path
+    folder: Path  # with config.json; under an adapter, its base's
     source: PreTrainedConfig
     shape: LayerShape
     windows: tuple[int | None, ...]  # per layer
@@ -38,6 +41,20 @@ class TargetConfig:
     reads_images: bool
     quantization: Schemes | None = None
     why_generic: str | None = None  # why transformers' layers run it, and not our decoder
+    adapter: Path | None = None  # the folder of one that is merged into the weights
+    generation: Mapping[str, Any] = field(default_factory=dict)  # what transformers takes for its generation config
+
+    @property
+    def base(self) -> str:
+        """The hub id or folder that holds the weights. It is `name`, unless that is an adapter alone."""
+        return self.source.name_or_path
+
+    @property
+    def processor_folder(self) -> Path:
+        return self.folder_with(*PROCESSOR_FILES) or self.folder
+
+    def folder_with(self, *patterns: str) -> Path | None:
+        return first_with((self.adapter, self.folder), patterns)
 
     @property
     def layers(self) -> int:
@@ -53,7 +70,8 @@ class TargetConfig:
 
 
 def read_target_config(name: str | Path) -> TargetConfig:
-    folder = find_folder(name, SMALL_FILES)
+    base, adapter = find_base(name)
+    folder = find_folder(base, SMALL_FILES)
     raw = read_json(folder / "config.json")
     require(
         str(raw.get("model_type")) in CONFIG_MAPPING,
@@ -67,16 +85,23 @@ def read_target_config(name: str | Path) -> TargetConfig:
             source = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers' validators share no base class
         raise SpecdecError(f"{name} has a config.json that transformers refuses ({first_line(error)}).") from error
+    source.name_or_path = base  # transformers repairs some tokenizers by their hub id
     text = source.get_text_config()
-    generation = folder / "generation_config.json"
+    if adapter is not None:
+        check_adapter(adapter, name)
+        require(not quantization, f"{name} holds an adapter for a quantized model: use the original as its base.")
+        text.vocab_size = resized_vocabulary(adapter) or text.vocab_size
+    own = first_with((adapter, folder), [GENERATION_FILE])
+    generation = (raw.get("text_config") or {}) | raw if own is None else read_json(own / GENERATION_FILE)
     eos = [raw.get("eos_token_id"), getattr(text, "eos_token_id", None)]
-    if generation.exists() and (own := read_json(generation).get("eos_token_id")) is not None:
-        eos = [own]
-    eos_ids = frozenset(t for ids in eos if ids is not None for t in (ids if isinstance(ids, list) else [ids]))
+    if own is not None and generation.get("eos_token_id") is not None:
+        eos = [generation["eos_token_id"]]
+    ends = [token for ids in eos if ids is not None for token in (ids if isinstance(ids, list) else [ids])]
+    require(all(type(token) is int for token in ends), f"{name} has the eos_token_id {ends}: give token ids.")
+    shared: dict[str, Any] = {"eos_token_ids": frozenset(ends), "adapter": adapter, "generation": generation}
     if why := why_generic(source):
         require(not quantization, f"{name} is quantized, and {why}: use the original.")
-        fields = generic_fields(name, source)
-        return TargetConfig(str(name), folder, source, eos_token_ids=eos_ids, why_generic=why, **fields)
+        return TargetConfig(str(name), folder, source, why_generic=why, **shared | generic_fields(name, source))
     check_supported(name, text.model_type, TEXT_FAMILIES)
     require(text.hidden_act == "silu", f"{name} uses the activation {text.hidden_act!r}: only silu is supported.")
 
@@ -97,7 +122,7 @@ def read_target_config(name: str | Path) -> TargetConfig:
     )
     kinds = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
     # Every Qwen3.5 has a vision tower. One that was saved without its processor still serves for text.
-    lacks_processor = hybrid and not any((folder / file).exists() for file in PROCESSOR_FILES)
+    lacks_processor = hybrid and not first_with((adapter, folder), PROCESSOR_FILES)
     return TargetConfig(
         name=str(name),
         folder=folder,
@@ -109,10 +134,14 @@ def read_target_config(name: str | Path) -> TargetConfig:
         vocab_size=text.vocab_size,
         max_positions=text.max_position_embeddings,
         tied_head=bool(getattr(source, "tie_word_embeddings", False) or text.tie_word_embeddings),
-        eos_token_ids=eos_ids,
         reads_images=source.model_type in IMAGE_FAMILIES and not lacks_processor,
         quantization=quantization,
+        **shared,
     )
+
+
+def first_with(folders: Iterable[Path | None], patterns: Sequence[str]) -> Path | None:
+    return next((folder for folder in folders if folder and any(any(folder.glob(p)) for p in patterns)), None)
 
 
 def why_generic(source: PreTrainedConfig) -> str | None:

@@ -7,17 +7,19 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
 from torch import Tensor
 from transformers import AutoTokenizer
 
 from specdec.errors import SpecdecError, first_line, require
+from specdec.storage.images import open_image
+from specdec.targets.chat_template import ChatTemplate
 from specdec.targets.config import TargetConfig
-from specdec.targets.messages import Chat, Message, is_list_of, separate_images
+from specdec.targets.generation_config import read_generation
+from specdec.targets.messages import Chat, Message, is_list_of, normalized
 from specdec.targets.processor import lay_out_images, load_processor
 from specdec.targets.qwen_processor import QwenProcessor
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+TOKENIZER_FILES = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", "*.model")
 
 # uint8 [3, H, W] each, in the order of the image tokens; stacked where the target gives them all one size
 Tiles = Tensor | list[Tensor]
@@ -36,27 +38,38 @@ Expected = str | Sequence[int]
 
 
 class Frontend:
-    def __init__(self, config: TargetConfig) -> None:
+    def __init__(self, config: TargetConfig, generation_config: str | None = None) -> None:
+        """`generation_config` is ignore or apply. None ignores it too, but without naming its settings."""
         self.config = config
         self.processor: Any = None
         self.tokenizer: Any = None
         try:
-            if config.reads_images or any((config.folder / name).exists() for name in TOKENIZER_FILES):
-                self.tokenizer = AutoTokenizer.from_pretrained(config.folder, trust_remote_code=False)
+            if (folder := config.folder_with(*TOKENIZER_FILES)) or config.reads_images:
+                source = config.source if folder == config.folder else None
+                self.tokenizer = AutoTokenizer.from_pretrained(
+                    folder or config.folder, config=source, trust_remote_code=False
+                )
             if config.reads_images and config.is_hybrid:
                 self.processor = QwenProcessor(config, self.tokenizer)
                 self.lay_out_images: Callable[..., tuple[str, Tiles]] = self.processor.lay_out_images
             elif config.reads_images:
-                self.processor = load_processor(config.folder, self.tokenizer)
+                self.processor = load_processor(config.processor_folder, self.tokenizer)
                 self.lay_out_images = partial(lay_out_images, self.processor)
         except SpecdecError:
             raise
-        except (OSError, ValueError, ImportError) as error:
+        except Exception as error:  # the tokenizers package raises plain Exceptions
             raise SpecdecError(f"{config.name} has no usable tokenizer or processor ({first_line(error)}).") from error
-        own_eos = {self.tokenizer.eos_token_id} if self.tokenizer is not None else set()
-        self.eos_token_ids = frozenset(t for t in config.eos_token_ids | own_eos - {None} if t < config.vocab_size)
+        if self.processor is not None:
+            self.tokenizer.chat_template = self.processor.chat_template
+        has_template = self.tokenizer is not None and self.tokenizer.chat_template
+        self.template = ChatTemplate(self.tokenizer, only_parts=config.reads_images) if has_template else None
+
+        ends = config.eos_token_ids | {getattr(self.tokenizer, "eos_token_id", None)}
+        self.eos_token_ids = frozenset(token for token in ends if token is not None and 0 <= token < config.vocab_size)
         # Not every token marked special: a parser's markup is marked so too, and is its output.
         self.unprinted = self.eos_token_ids.union(() if self.tokenizer is None else self.tokenizer.all_special_ids)
+        self.hidden_names = {token: self.spell([token]) for token in self.unprinted}
+        self.generation = read_generation(config, self.eos_token_ids, generation_config)
 
     def encode(self, prompt: Prompt) -> EncodedPrompt:
         given: Any = prompt.tolist() if isinstance(prompt, Tensor | np.ndarray) else prompt
@@ -66,11 +79,8 @@ class Frontend:
             encoded = EncodedPrompt(self.tokenize(given, add_special_tokens=True))
         elif is_list_of(given, Integral):
             encoded = EncodedPrompt([int(token) for token in given])
-        elif is_list_of(given, Mapping):
+        elif is_list_of(given, Mapping) or isinstance(given, Chat):
             encoded = self.encode_chat(given)
-        elif isinstance(given, Chat):
-            tools = {} if given.tools is None else {"tools": list(given.tools)}
-            encoded = self.encode_chat(given.messages, **{**given.variables, **tools})
         else:
             raise SpecdecError("A prompt must be a string, a list of token ids, a list of chat messages or a Chat.")
         ids, size = encoded.token_ids, self.config.vocab_size
@@ -78,28 +88,27 @@ class Frontend:
         require(min(ids) >= 0 and max(ids) < size, f"A prompt has a token id outside the vocabulary, 0 to {size - 1}.")
         return encoded
 
-    def encode_chat(self, chat: Sequence[Message], /, **variables: object) -> EncodedPrompt:
-        """`variables` go to the chat template, as `enable_thinking` does."""
-        messages, images = separate_images(chat, keep_parts=self.processor is not None)
+    def encode_chat(self, chat: Chat | Sequence[Message], /, **variables: object) -> EncodedPrompt:
+        """`variables` go with a list of messages to the chat template, as `enable_thinking` does."""
+        chat = chat if isinstance(chat, Chat) else Chat(chat, None, variables)
+        messages, images = normalized(chat.messages)
         require(
             self.processor or not images,
             f"{self.config.name} reads no images: use a vision-language target, with its processor's files.",
         )
         self.require_tokenizer()
-        templater = self.tokenizer if self.processor is None else self.processor
-        if templater.chat_template is None:  # a base model: one user turn can only mean its text
-            lone = len(messages) == 1 and messages[0]["role"] == "user" and isinstance(messages[0]["content"], str)
+        if self.template is None:  # a base model: one user turn can only mean its text
+            text = messages[0]["content"] or ""
+            lone = len(messages) == 1 and messages[0]["role"] == "user" and not images and not chat.tools
             require(lone, f"{self.config.name} has no chat template: give each prompt as one piece of text.")
-            return EncodedPrompt(self.tokenize(messages[0]["content"], add_special_tokens=True))
-        try:
-            text = templater.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **variables)
-        except (TemplateError, TypeError) as error:
-            raise SpecdecError(f"The target's chat template refuses these messages: {first_line(error)}") from error
-        if not images:
-            return EncodedPrompt(self.tokenize(text, add_special_tokens=False), opens_reply=True)
-        marker = self.processor.image_token
-        require(text.count(marker) == len(images), f"A message's text holds {marker}, which marks images: remove it.")
-        text, tiles = self.lay_out_images(text, images)
+            return EncodedPrompt(self.tokenize(text if isinstance(text, str) else text.text, add_special_tokens=True))
+        text, tiles = self.template.render(messages, chat), None
+        if images:
+            marker = self.processor.image_token
+            require(
+                text.count(marker) == len(images), f"A message's text holds {marker}, which marks images: remove it."
+            )
+            text, tiles = self.lay_out_images(text, [open_image(source) for source in images])
         return EncodedPrompt(self.tokenize(text, add_special_tokens=False), tiles, opens_reply=True)
 
     def encode_hint(self, hint: Expected) -> list[int]:
@@ -110,8 +119,7 @@ class Frontend:
             ids = self.tokenize(given.encode(errors="ignore").decode(), add_special_tokens=False) if given else []
             return [token for token in ids if token < size]
         require(
-            isinstance(given, Sequence)
-            and all(isinstance(token, Integral) and 0 <= int(token) < size for token in given),
+            is_list_of(given, Integral) and all(0 <= token < size for token in given),
             f"A hint must be a string, or a list of token ids from 0 to {size - 1}.",
         )
         return [int(token) for token in given]
@@ -125,12 +133,15 @@ class Frontend:
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
-        """Without a tokenizer there is no text."""
-        if self.tokenizer is None:
-            return ""
-        hidden = self.unprinted if skip_special_tokens else self.eos_token_ids
-        printed = [token for token in token_ids if token not in hidden]
-        return self.tokenizer.decode(printed, clean_up_tokenization_spaces=False)
+        hidden = self.hidden_tokens(skip_special_tokens)
+        return self.spell([token for token in token_ids if token not in hidden])
+
+    def hidden_tokens(self, skip_special_tokens: bool) -> frozenset[int]:
+        return self.unprinted if skip_special_tokens else self.eos_token_ids
+
+    def spell(self, token_ids: list[int]) -> str:
+        """The text of all these tokens, special or not. Without a tokenizer there is none."""
+        return "" if self.tokenizer is None else self.tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
 
     def require_tokenizer(self) -> None:
         if self.tokenizer is None:

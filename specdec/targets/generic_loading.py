@@ -3,13 +3,10 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from copy import deepcopy
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 
 from specdec.cache.pages import CacheLayout
 from specdec.errors import SpecdecError, first_line, require
@@ -17,10 +14,10 @@ from specdec.layers.linear import prepack
 from specdec.ops.batch import Batch, locate
 from specdec.ops.precision import widen
 from specdec.ops.table import Ops, load_ops
-from specdec.storage.hub import SMALL_FILES, WEIGHTS, find_folder
 from specdec.targets.config import TargetConfig
 from specdec.targets.generic import GenericDecoder
 from specdec.targets.generic_attention import IMPLEMENTATION, GenericCache, register
+from specdec.targets.weights import read_model
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +28,7 @@ TOLERANCE = 1e-3  # of a token's state, relative to its length
 
 def load_generic(config: TargetConfig, ops: Ops, device: torch.device, dtype: torch.dtype) -> GenericDecoder:
     log.info("%s runs on transformers' layers and without CUDA graphs, since %s", config.name, config.why_generic)
-    model = read_model(config, device, dtype)
+    model = read_model(config, dtype).to(device).eval().requires_grad_(False)
     try:
         decoder = GenericDecoder(config, load_ops("reference"), model)
         with torch.no_grad(), widened(model):
@@ -46,34 +43,6 @@ def load_generic(config: TargetConfig, ops: Ops, device: torch.device, dtype: to
     decoder.ops = ops
     prepack(decoder.lm_head)
     return decoder
-
-
-def read_model(config: TargetConfig, device: torch.device, dtype: torch.dtype) -> Any:
-    try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            find_folder(config.name, SMALL_FILES + WEIGHTS),
-            config=deepcopy(config.source),
-            dtype=dtype,
-            attn_implementation="eager",
-            experts_implementation="eager" if dtype == torch.float64 else None,  # grouped products have no float64
-            use_safetensors=True,
-            trust_remote_code=False,
-            use_kernels=False,  # later releases would fetch them from the hub
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-        )
-    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
-        raise SpecdecError(
-            f"transformers cannot load {config.name} ({first_line(error)}): save it again, as safetensors."
-        ) from error
-    model, loading = loaded
-    # transformers would fill these with random numbers.
-    if names := {*loading["missing_keys"], *(name for name, *_ in loading["mismatched_keys"])}:
-        raise SpecdecError(
-            f"{config.name} lacks tensors or has them in another shape ({len(names)}, such as {min(names)}): "
-            "use the config that was saved with these weights."
-        )
-    return model.to(device).eval().requires_grad_(False)
 
 
 def run_trial(decoder: GenericDecoder, model: Any) -> None:

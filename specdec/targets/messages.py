@@ -1,14 +1,11 @@
 """OpenAI-style chat messages, made ready for a chat template."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from PIL.Image import Image
-
-from specdec.errors import SpecdecError, require
-from specdec.storage.images import open_image
+from specdec.errors import require
 
 Message = Mapping[str, Any]
 
@@ -37,6 +34,14 @@ class Chat:
         )
 
 
+class Parts(list[dict[str, str]]):
+    """A content that was given as a list of texts and images."""
+
+    @property
+    def text(self) -> str:
+        return "\n".join(part["text"] for part in self if "text" in part)
+
+
 def is_list_of(value: object, kind: type) -> bool:
     """Strings and bytes are sequences too, but never meant as one."""
     if not isinstance(value, Sequence) or isinstance(value, str | bytes | bytearray | memoryview):
@@ -49,47 +54,52 @@ def image_source(part: Mapping[str, Any]) -> object:
     return source.get("url") if isinstance(source, Mapping) else source
 
 
-def separate_images(chat: Sequence[Message], keep_parts: bool) -> tuple[list[dict[str, Any]], list[Image]]:
-    """The messages with a placeholder for each image, and the images.
-
-    Templates of image models want each content as a list of parts (`keep_parts`), those of text models as a string.
-    """
+def normalized(chat: Sequence[Message]) -> tuple[list[dict[str, Any]], list[object]]:
+    """The messages as templates expect them, with a placeholder for each image, and the images' sources."""
     messages, images = [], []
     for given in chat:
         # Logs write null for what a message lacks, and templates ask whether the key is there.
         message = {key: value for key, value in given.items() if value is not None}
         require(isinstance(message.get("role"), str), "A chat message has no role: give 'role' and 'content'.")
-        content: Any = message.get("content", "" if any(key in given for key in BESIDE_CONTENT) else None)
-        if isinstance(content, str):
-            content = [{"type": "text", "text": content}]
-        require(
-            is_list_of(content, Mapping), "A chat message's content must be a string or a list of text and image parts."
-        )
-        parts = []
-        for part in content:
-            if part.get("type") == "text" and isinstance(part.get("text"), str):
-                parts.append({"type": "text", "text": part["text"]})
-            elif part.get("type") in IMAGE_PARTS:
-                images.append(open_image(image_source(part)))
-                parts.append({"type": "image"})
-            else:
-                raise SpecdecError(f"A message part of type {part.get('type')!r} is not usable: give text or an image.")
+        content = message.setdefault("content", None)
+        if is_list_of(content, Mapping) and all("type" in part for part in content):
+            message["content"] = Parts(map(placeholder, content))
+            images += [image_source(part) for part in content if part["type"] in IMAGE_PARTS]
+        else:
+            # A tool's result may be any JSON, which templates write out.
+            may_differ = any(key in given for key in BESIDE_CONTENT) if content is None else message["role"] == "tool"
+            require(
+                isinstance(content, str) or may_differ,
+                "A chat message's content must be a string or a list of text and image parts.",
+            )
         if calls := message.pop("tool_calls", None):
             require(is_list_of(calls, Mapping), "A message's tool_calls must be a list of objects.")
-            message["tool_calls"] = [with_parsed_arguments(call) for call in calls]
-        messages.append({**message, "content": parts if keep_parts else "\n".join(p.get("text", "") for p in parts)})
+            message["tool_calls"] = [with_arguments(call, parsed) for call in calls]
+        messages.append(message)
     return messages, images
 
 
-def with_parsed_arguments(call: Mapping[str, Any]) -> Mapping[str, Any]:
-    """OpenAI's API writes a call's arguments as a string of JSON, and templates want the object."""
+def placeholder(part: Mapping[str, Any]) -> dict[str, str]:
+    if part["type"] in IMAGE_PARTS:
+        return {"type": "image"}
+    is_text = part["type"] == "text" and isinstance(part.get("text"), str)
+    require(is_text, f"A message part of type {part['type']!r} is not usable: give text or an image.")
+    return {"type": "text", "text": part["text"]}
+
+
+def with_arguments(call: Mapping[str, Any], change: Callable[[Any], object]) -> Mapping[str, Any]:
     if isinstance(call.get("function"), Mapping):
-        return {**call, "function": with_parsed_arguments(call["function"])}
-    if not isinstance(text := call.get("arguments"), str):
-        return call
+        return {**call, "function": with_arguments(call["function"], change)}
+    return {**call, "arguments": change(call["arguments"])} if "arguments" in call else call
+
+
+def parsed(arguments: object) -> object:
+    """OpenAI's API writes a call's arguments as a string of JSON, and most templates want the object."""
+    if not isinstance(arguments, str):
+        return arguments
     try:
-        arguments = json.loads(text.strip() or "{}")
+        value = json.loads(arguments.strip() or "{}")
     except (ValueError, RecursionError):
-        arguments = None
-    require(isinstance(arguments, dict), f"A tool call's arguments are {text!r:.80}: give a JSON object.")
-    return {**call, "arguments": arguments}
+        value = None
+    require(isinstance(value, dict), f"A tool call's arguments are {arguments!r:.80}: give a JSON object.")
+    return value

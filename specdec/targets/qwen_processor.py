@@ -17,9 +17,9 @@ class QwenProcessor:
         from transformers import ProcessorMixin
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
-        stored, _ = ProcessorMixin.get_processor_dict(config.folder)
+        stored, _ = ProcessorMixin.get_processor_dict(config.processor_folder)
         self.tokenizer, self.chat_template = tokenizer, stored.get("chat_template") or tokenizer.chat_template
-        self.image_processor: Any = Qwen2VLImageProcessorPil.from_pretrained(config.folder)
+        self.image_processor: Any = Qwen2VLImageProcessorPil.from_pretrained(config.processor_folder)
         self.image_token: str = tokenizer.convert_ids_to_tokens(config.source.image_token_id)
         require(self.image_token, f"{config.name} has an image_token_id that its tokenizer lacks: use its own files.")
         vision, options = config.source.vision_config, self.image_processor

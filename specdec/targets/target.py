@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from specdec.hardware import choose_device, choose_dtype
 from specdec.layers.linear import Linear, prepack
 from specdec.ops.table import Ops, choose_ops
 from specdec.quant.layers import Execution, describe
 from specdec.quant.reading import Reader
-from specdec.storage.hub import SMALL_FILES, WEIGHTS, find_folder, read_tensors
 from specdec.targets.config import TargetConfig, read_target_config
 from specdec.targets.decoder import Decoder
 from specdec.targets.frontend import Frontend
@@ -19,10 +19,12 @@ from specdec.targets.generic_loading import load_generic
 from specdec.targets.hybrid import HybridDecoder
 from specdec.targets.qwen_vision import QwenVisionTower
 from specdec.targets.vision import VisionTower
+from specdec.targets.weights import read_weights
 
 log = logging.getLogger(__name__)
 
 DECODER_PREFIXES = ("model.text_model.", "model.language_model.", "model.")
+DECODER_PARTS = ("embed_tokens.", "layers.", "norm.", "lm_head.")
 VISION_PREFIXES = ("model.vision_model.", "model.connector.", "model.visual.")
 
 
@@ -63,14 +65,7 @@ def load_target(
         generic.execution = execution or Execution()
         return Target(generic, frontend, None)
 
-    tensors, vision_tensors, layers_prefix = {}, {}, ""
-    for key, tensor in read_tensors(find_folder(config.name, SMALL_FILES + WEIGHTS)):
-        if key.startswith(VISION_PREFIXES):
-            vision_tensors[key.removeprefix("model.")] = tensor
-        elif not is_unused(key):
-            prefix = next((prefix for prefix in DECODER_PREFIXES if key.startswith(prefix)), "")
-            tensors[key.removeprefix(prefix)], layers_prefix = tensor, prefix or layers_prefix
-
+    tensors, vision_tensors, layers_prefix = sort_tensors(read_weights(config, dtype), config.name)
     schemes = config.quantization
     reader = None if schemes is None else Reader(tensors, schemes, layers_prefix, config.name, device, dtype)
     decoder = empty_decoder(config, ops, device, dtype, execution, reader)
@@ -102,6 +97,24 @@ def empty_decoder(
     return decoder.to(dtype).to_empty(device=device).requires_grad_(False)
 
 
-def is_unused(key: str) -> bool:
-    """Qwen3.5's own drafting head, and the frequencies of older checkpoints, which follow from the config."""
-    return key.startswith("mtp.") or key.endswith("rotary_emb.inv_freq")
+def sort_tensors(stored: dict[str, Tensor], name: str) -> tuple[dict[str, Tensor], dict[str, Tensor], str]:
+    """The decoder's and the vision tower's under our names, and what came before `layers` in the stored ones."""
+    tensors, vision_tensors, layers_prefix, others = {}, {}, "", []
+    for key, tensor in stored.items():
+        prefix = next((prefix for prefix in DECODER_PREFIXES if key.startswith(prefix)), "")
+        if key.startswith(VISION_PREFIXES):
+            vision_tensors[key.removeprefix("model.")] = tensor
+        elif key.startswith("mtp.") or "rotary_emb." in key:
+            continue  # Qwen3.5's own drafting head, and the angles of older checkpoints, which follow from the config
+        elif key.removeprefix(prefix).startswith(DECODER_PARTS):
+            tensors[key.removeprefix(prefix)], layers_prefix = tensor, prefix or layers_prefix
+        else:
+            others.append(key)
+    if others:  # a value head, say, which transformers leaves out too
+        log.warning(
+            "%s has tensors outside the language model, which are not used (%d, such as %s)",
+            name,
+            len(others),
+            min(others),
+        )
+    return tensors, vision_tensors, layers_prefix

@@ -1,23 +1,23 @@
 """The responses that the data comes with, in place of the target's own."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
-
-from jinja2 import TemplateError
 
 from specdec.data.samples import Sample
 from specdec.errors import SpecdecError, require
 from specdec.targets.frontend import Frontend
+from specdec.targets.replies import ReplyWriter
 from specdec.training.responses import Response
 
-MARKER = "MARKER"
+log = logging.getLogger(__name__)
 
 
 class GivenResponses(Mapping[str, Response]):
-    """By sample id. Each is tokenized apart from its prompt, as decoding would meet it, when it is wanted."""
+    """By sample id. Each becomes the tokens that the target would write after its prompt, when it is wanted."""
 
     def __init__(self, samples: Sequence[Sample], frontend: Frontend, limit: int) -> None:
         self.samples, self.frontend = {sample.id: sample for sample in samples}, frontend
-        self.end_of_turn = end_of_turn(frontend)
+        self.writer = ReplyWriter(frontend)
         self.room: dict[str, int] = {}  # for those that the context cuts short
         self.longest = 0  # of a prompt and its response
         for sample in samples:
@@ -25,19 +25,21 @@ class GivenResponses(Mapping[str, Response]):
             if prompt + response > limit:
                 self.room[sample.id] = limit - prompt
             self.longest = max(self.longest, min(limit, prompt + response), prompt + 1)
+        if count := self.writer.without_reasoning:
+            log.warning(
+                "The reasoning of %d responses is left out: with these prompts the target would write none.", count
+            )
 
     def __getitem__(self, id: str) -> Response:
         sample = self.samples[id]
         given = sample.response()
         if given is None:
             raise SpecdecError(f"{sample.name} has no response: add one, or use train.responses=regenerate.")
-        if isinstance(given, str):
+        if isinstance(given, str | Mapping):
             try:
-                tokens = self.frontend.tokenize(given, add_special_tokens=False)
+                tokens = self.writer.tokens(sample.prompt(), given)
             except SpecdecError as error:
                 raise SpecdecError(f"{sample.name}: {error}") from None
-            if tokens[-1:] != self.end_of_turn:
-                tokens += self.end_of_turn
         else:
             tokens, size = list(given), self.frontend.config.vocab_size
             inside = all(0 <= token < size for token in tokens)
@@ -52,23 +54,3 @@ class GivenResponses(Mapping[str, Response]):
 
     def __len__(self) -> int:
         return len(self.samples)
-
-
-def end_of_turn(frontend: Frontend) -> list[int]:
-    """The token with which the chat template closes an answer, or else the tokenizer's last, if it has one."""
-    tokenizer = frontend.tokenizer
-    if tokenizer is None:
-        return []
-    templater = tokenizer if frontend.processor is None else frontend.processor
-    if templater.chat_template is not None:
-        content = MARKER if frontend.processor is None else [{"type": "text", "text": MARKER}]
-        chat = [{"role": role, "content": content} for role in ("user", "assistant")]
-        try:
-            text = templater.apply_chat_template(chat, add_generation_prompt=False, tokenize=False)
-        except TemplateError as error:
-            raise SpecdecError("The chat template refuses a finished turn: use train.responses=regenerate.") from error
-        closing = frontend.tokenize(text.rpartition(MARKER)[2], add_special_tokens=False)
-        for ends in (frontend.eos_token_ids, tokenizer.added_tokens_decoder):
-            if found := [token for token in closing if token in ends]:
-                return found[:1]
-    return [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
