@@ -74,7 +74,7 @@ def normalized(chat: Sequence[Message]) -> tuple[list[dict[str, Any]], list[obje
             )
         if calls := message.pop("tool_calls", None):
             require(is_list_of(calls, Mapping), "A message's tool_calls must be a list of objects.")
-            message["tool_calls"] = [with_arguments(call, parsed) for call in calls]
+            message["tool_calls"] = [with_parsed_arguments(call) for call in calls]
         messages.append(message)
     return messages, images
 
@@ -85,6 +85,10 @@ def placeholder(part: Mapping[str, Any]) -> dict[str, str]:
     is_text = part["type"] == "text" and isinstance(part.get("text"), str)
     require(is_text, f"A message part of type {part['type']!r} is not usable: give text or an image.")
     return {"type": "text", "text": part["text"]}
+
+
+def with_parsed_arguments(call: Mapping[str, Any]) -> Mapping[str, Any]:
+    return with_arguments(call, parsed)
 
 
 def with_arguments(call: Mapping[str, Any], change: Callable[[Any], object]) -> Mapping[str, Any]:
