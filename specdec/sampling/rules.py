@@ -31,6 +31,7 @@ class RuleTables:
     def __init__(self, rules: Rules, vocab_size: int, device: torch.device) -> None:
         self.rules = rules
         phrases = [(tokens, bias) for tokens, bias in rules.biases if len(tokens) > 1]
+        self.reads_tokens = bool(phrases or rules.no_repeat_ngram_size)
         longest = max((len(tokens) for tokens, _ in phrases), default=1)
         always, first, early = torch.zeros(3, vocab_size)
         for tokens, bias in rules.biases:
@@ -43,21 +44,32 @@ class RuleTables:
             self.phrases = torch.tensor(backwards, dtype=torch.int64).view(len(phrases), longest)
             self.phrase_biases = torch.tensor([bias for _, bias in phrases])
 
-    def apply(self, logits: Tensor, window: Window, tokens: Tensor, prompt_lengths: Tensor) -> Tensor:
+    def in_window(self, logits: Tensor, window: Window, tokens: Tensor, prompt_lengths: Tensor) -> Tensor:
         """logits: [R * T, V]; tokens: [slots, L], every slot's sequence up to its window; prompt_lengths: [slots]."""
-        rules, lengths = self.rules, window.batch.indices[:, None] + 1  # [N, 1], with the token at each place
-        written = lengths - prompt_lengths[window.draws.slots, None]
+        lengths = window.draws.indices[:, None]
+        backwards = sequences_backwards(window, tokens) if self.reads_tokens else None
+        return self.apply(logits, lengths, lengths - prompt_lengths[window.draws.slots, None], backwards)
+
+    def along(self, logits: Tensor, sequence: list[int], first: int, prompt_length: int) -> Tensor:
+        """Row i of logits [N, V] follows sequence[: first + i]."""
+        with logits.device:
+            lengths, tokens = first + torch.arange(len(logits))[:, None], torch.tensor(sequence)
+            wanted = lengths - 1 - torch.arange(len(sequence))
+        backwards = tokens[wanted.clamp(min=0)].masked_fill(wanted < 0, NO_TOKEN) if self.reads_tokens else None
+        return self.apply(logits, lengths, lengths - prompt_length, backwards)
+
+    def apply(self, logits: Tensor, lengths: Tensor, written: Tensor, backwards: Tensor | None) -> Tensor:
+        """Each row follows a sequence of lengths [N, 1], of which written [N, 1] are output. backwards: [N, L]."""
+        rules = self.rules
         logits = widen(logits) + self.always
         if rules.not_first:
             logits += torch.where(written == 0, self.first, 0)
         if rules.min_new_tokens or rules.min_length:
             logits += torch.where((written < rules.min_new_tokens) | (lengths < rules.min_length), self.early, 0)
-        if len(self.phrases) or rules.no_repeat_ngram_size:
-            backwards = sequences_backwards(window, tokens)
-            if len(self.phrases):
-                self.bias_phrases(logits, backwards, lengths)
-            if rules.no_repeat_ngram_size:
-                self.forbid_repeats(logits, backwards)
+        if backwards is not None and len(self.phrases):
+            self.bias_phrases(logits, backwards, lengths)
+        if backwards is not None and rules.no_repeat_ngram_size:
+            self.forbid_repeats(logits, backwards)
         return logits
 
     def bias_phrases(self, logits: Tensor, backwards: Tensor, lengths: Tensor) -> None:

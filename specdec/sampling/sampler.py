@@ -65,7 +65,7 @@ class Sampler:
         """
         slots, temperature, seeds, indices = window.draws
         if self.rules is not None:
-            logits = self.rules.apply(logits, window, tokens, self.prompt_lengths)
+            logits = self.rules.in_window(logits, window, tokens, self.prompt_lengths)
         if mode.penalize:
             logits = self.penalized(logits.unflatten(0, window.tokens.shape), window, tokens)
         cutoff = self.cutoff(logits, slots, temperature) if mode.truncate else None

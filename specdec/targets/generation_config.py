@@ -107,10 +107,10 @@ def active_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 def defaults_from(settings: Mapping[str, Any]) -> dict[str, Any]:
     given = {PARAMS_NAMES.get(name, name): value for name, value in settings.items()}
-    defaults = SAMPLING_DEFAULTS if settings.get("do_sample") else {"temperature": 0.0}
+    defaults: dict[str, Any] = SAMPLING_DEFAULTS if settings.get("do_sample") else {"temperature": 0.0}
     defaults = defaults | {name: value for name, value in given.items() if name in vars(SamplingParams())}
-    SamplingParams(**defaults)  # checks them
-    return defaults
+    checked = SamplingParams(**defaults)
+    return defaults | ({"stop": list(checked.stop_strings)} if checked.stop else {})
 
 
 def rules_from(settings: Mapping[str, Any], ends: frozenset[int], vocab_size: int) -> Rules:
