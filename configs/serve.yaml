@@ -10,7 +10,8 @@ device: auto  # auto, cpu, cuda or cuda:N
 
 engine:
   max_batch: ${by_device:8,32}
-  max_len: null  # prompt and output together; null: 4096, or the target's limit if lower
+  max_len: null  # prompt and output together; null: 4096, or 8192 with images, or the target's limit if lower
+  draft: auto  # chain or tree fixes what a step verifies
 
 server:
   host: 127.0.0.1  # 0.0.0.0 serves other machines too
@@ -20,6 +21,7 @@ server:
   max_body_bytes: 33554432
   max_images: 16  # in a request
   max_pixels: 40000000  # in a request's images together; A4 at 600 dpi has 35 million
+  max_image_requests: ${by_device:2,8}  # whose images are being decoded or wait for the engine; the others queue
   max_queue: 256  # outputs that may wait, beyond engine.max_batch
   upload_seconds: 60  # for a request's body to arrive
   shutdown_seconds: 600  # for requests to finish after SIGTERM or Ctrl-C

@@ -3,13 +3,16 @@
 import base64
 import io
 import json
+import struct
 import time
+import zlib
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 
 import httpx
 import numpy as np
 import openai
+import psutil
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -26,9 +29,20 @@ def picture(seed, size=(70, 50)):
     return Image.fromarray(np.random.default_rng(seed).integers(256, size=(*size[::-1], 3), dtype=np.uint8))
 
 
-def data_url(image):
-    image.save(file := io.BytesIO(), "PNG")
-    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+def data_url(image, kind="PNG"):
+    """`image` may be a file's bytes."""
+    if not isinstance(image, bytes):
+        image.save(file := io.BytesIO(), kind)
+        image = file.getvalue()
+    return "data:image/png;base64," + base64.b64encode(image).decode()
+
+
+def png_header(width, height):
+    """A PNG that states this size, and holds one pixel."""
+    Image.new("L", (1, 1)).save(file := io.BytesIO(), "PNG")
+    content = file.getvalue()
+    header = b"IHDR" + struct.pack(">II", width, height) + content[24:29]
+    return content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:]
 
 
 def showing(*urls, text="Read."):
@@ -66,6 +80,10 @@ class Served:
         families = text_string_to_metric_families(self.ask("/metrics").text)
         samples = [sample for family in families for sample in family.samples]
         return {" ".join([s.name.removeprefix("specdec_"), *s.labels.values()]): s.value for s in samples}
+
+    def engine_process(self):
+        [engine] = [own for own in psutil.Process(self.process.pid).children() if "engine" in own.cmdline()[-2]]
+        return engine
 
     def is_idle(self):
         now = self.metrics()

@@ -17,6 +17,8 @@ from specdec.targets.frontend import Frontend
 from specdec.targets.target import load_target
 from specdec.training.settings import DrafterSettings
 
+MAX_LEN_WITH_IMAGES = 8192  # a page takes about 1,000 tokens, and a dense one's markup over 3,000 more
+
 
 def load_engine(keys: dict[str, Any]) -> Engine:
     own = TargetSettings(**keys["target"])
@@ -24,6 +26,8 @@ def load_engine(keys: dict[str, Any]) -> Engine:
     drafter = load_drafter(DrafterSettings(**keys["drafter"]), frontend)
     settings = EngineSettings(**keys["engine"])
     settings.check_drafter(drafter)
+    if settings.max_len is None and frontend.config.reads_images:
+        settings = replace(settings, max_len=min(MAX_LEN_WITH_IMAGES, frontend.config.max_positions))
     target = load_target(frontend, keys["device"], own.dtype, own.backend, own.execution())
     return Engine(target, drafter, settings.taking_hints(frontend.config, drafter))
 

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from specdec.engine.settings import EngineSettings
 from specdec.hardware import choose_device, choose_dtype
 from specdec.jobs.settings import TargetSettings
+from specdec.keys import PathText
 from specdec.server.run import run_server
 from specdec.server.settings import ServerSettings
 from specdec.server.wire import EngineProgram
@@ -15,7 +16,7 @@ from specdec.training.settings import DrafterSettings
 
 @dataclass
 class ServeSettings:
-    out: str
+    out: PathText
     device: str
     target: TargetSettings
     drafter: DrafterSettings

@@ -15,20 +15,27 @@ from specdec.server.completions import Completions, error_response
 from specdec.server.faults import ApiError
 from specdec.server.intake import Intake
 from specdec.server.link import EngineLink
+from specdec.server.preparation import Preparation
 from specdec.server.replies import ChatReply, TextReply
+from specdec.server.room import Room
+from specdec.server.schema import ChatBody, TextBody
 from specdec.server.settings import ServerSettings
 from specdec.server.spelling import Spelling
 from specdec.targets.frontend import Frontend
 
+LARGEST_BODIES = 16  # that there is room for at once
+
 
 def build_app(frontend: Frontend, link: EngineLink, settings: ServerSettings) -> ASGIApp:
-    intake, spelling = Intake(frontend, settings, link.capacity.context, link.places), Spelling(frontend)
+    places = link.capacity.slots + settings.max_queue
+    intake = Intake(frontend, settings, link.capacity.context, places)
+    shared = link, Room(places, LARGEST_BODIES * settings.max_body_bytes), Preparation(intake), Spelling(frontend)
     card = {"id": settings.model_name, "object": "model", "created": int(time()), "owned_by": "specdec"}
     card["max_model_len"] = link.capacity.context
     app = FastAPI(openapi_url=None)
     app.router.routes += [
-        Route("/v1/chat/completions", Completions(link, intake, spelling, intake.chat, ChatReply), methods=["POST"]),
-        Route("/v1/completions", Completions(link, intake, spelling, intake.text, TextReply), methods=["POST"]),
+        Route("/v1/chat/completions", Completions(*shared, ChatBody, ChatReply), methods=["POST"]),
+        Route("/v1/completions", Completions(*shared, TextBody, TextReply), methods=["POST"]),
     ]
 
     @app.get("/v1/models")

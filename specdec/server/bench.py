@@ -18,21 +18,23 @@ import torch
 from specdec.data.reading import DEFAULT_PROMPTS, read_samples
 from specdec.engine.engine import Engine
 from specdec.errors import require, require_positive
+from specdec.keys import PathText
 from specdec.sampling.params import SamplingParams
 from specdec.server.process import server_process
 from specdec.storage.images import open_image
 from specdec.targets.config import read_target_config
 from specdec.targets.frontend import EncodedPrompt, Frontend
-from specdec.targets.messages import IMAGE_PARTS, image_source
+from specdec.targets.messages import IMAGE_PARTS, Chat, image_source
 
-PREFILL_TOKENS = 8192  # the same on both sides
+# The same on both sides. The automatic choice would let each side draft differently.
+SHARED_SETTINGS: dict[str, Any] = {"prefill_tokens": 8192, "draft": "chain"}
 
 
 @dataclass
 class ServerBenchSettings:
-    target: str
-    drafter: str | None
-    data: str | None
+    target: PathText
+    drafter: PathText | None
+    data: PathText | None
     clients: int
     requests: int
     max_tokens: int
@@ -66,6 +68,7 @@ class Round(NamedTuple):
 def compare_with_engine(settings: ServerBenchSettings, device: torch.device) -> list[dict[str, Any]]:
     samples = islice(cycle(read_samples(settings.data or DEFAULT_PROMPTS)), settings.requests)
     prompts, frontend = [sample.prompt() for sample in samples], Frontend(read_target_config(settings.target))
+    requests = [as_request(prompt, settings.max_tokens) for prompt in prompts]
     encoded = [frontend.encode(prompt) for prompt in prompts]
     max_len = max(len(prompt.token_ids) for prompt in encoded) + settings.max_tokens
     alone = time_engine(settings, encoded, device, max_len)
@@ -74,8 +77,7 @@ def compare_with_engine(settings: ServerBenchSettings, device: torch.device) -> 
 
     keys = {"target.path": settings.target, "drafter.path": settings.drafter or "null", "device": device}
     keys |= {"engine.max_batch": settings.clients, "engine.max_len": max_len, "server.api_key": "null"}
-    keys["engine.prefill_tokens"] = PREFILL_TOKENS
-    requests = [as_request(prompt, settings.max_tokens) for prompt in prompts]
+    keys |= {f"engine.{name}": value for name, value in SHARED_SETTINGS.items()}
     with server_process(*(f"{key}={value}" for key, value in keys.items())) as server:
         time_clients(server.port, requests[: settings.clients], settings.clients)
         served = time_clients(server.port, requests, settings.clients)
@@ -97,7 +99,7 @@ def time_engine(
 ) -> Round:
     """At its best: the prompts are encoded beforehand, and no text is made until the clock has stopped."""
     engine = Engine.from_pretrained(
-        settings.target, settings.drafter, device, "auto", settings.clients, length, prefill_tokens=PREFILL_TOKENS
+        settings.target, settings.drafter, device, "auto", settings.clients, length, **SHARED_SETTINGS
     )
     params = SamplingParams(max_tokens=settings.max_tokens)
     engine.warm_up(params)
@@ -140,6 +142,9 @@ def read_answer(chunks: Iterator[dict[str, Any]]) -> Timed:
 
 def as_request(prompt: Any, max_tokens: int) -> tuple[str, bytes]:
     body = {"max_tokens": max_tokens, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
+    if isinstance(prompt, Chat):
+        require(not prompt.tools, "server.data has rows with tools, which the server does not take: leave them out.")
+        prompt, body["chat_template_kwargs"] = prompt.messages, dict(prompt.variables)
     if not isinstance(prompt[0], dict):
         return "/v1/completions", json.dumps(body | {"prompt": prompt}).encode()
     messages = [

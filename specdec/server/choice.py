@@ -1,7 +1,7 @@
 from asyncio import Event
+from collections.abc import Callable
 from copy import copy
 from time import perf_counter
-from typing import Any
 
 from specdec.engine.text import TextStream
 from specdec.server.faults import ApiError
@@ -16,9 +16,10 @@ class Choice:
         self.token_ids: list[int] = []
         self.step_lengths: list[int] = []
         self.step_drafts: list[int] = []
-        self.logprobs: list[Any] = []
+        self.logprobs: list[str] = []  # packed
         self.finish_reason: str | None = None
         self.fault: ApiError | None = None
+        self.on_first_token: Callable[[], None] = lambda: None
         self.arrived_at = self.first_token_at = self.last_token_at = arrived_at
 
     @property
@@ -29,6 +30,7 @@ class Choice:
         before, self.last_token_at = len(self.token_ids), perf_counter()
         if not before:
             self.first_token_at = self.last_token_at
+            self.on_first_token()
         self.token_ids += update.token_ids
         self.step_lengths += update.step_lengths
         self.step_drafts += update.step_drafts

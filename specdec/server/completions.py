@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from time import perf_counter
 
 from starlette.requests import ClientDisconnect, Request
@@ -13,15 +14,17 @@ from starlette.types import Receive, Scope, Send
 
 from specdec.engine.text import TextStream
 from specdec.server.choice import Choice
+from specdec.server.delivery import Delivery
 from specdec.server.faults import ApiError
-from specdec.server.intake import Intake, Order
 from specdec.server.link import EngineLink
+from specdec.server.preparation import Preparation
 from specdec.server.replies import Reply, encoded, event
+from specdec.server.room import Room
+from specdec.server.schema import Body
 from specdec.server.spelling import Spelling
 
 log = logging.getLogger(__name__)
 
-STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 CLIENT_LEFT = 499  # nginx's, for the metrics only
 
 
@@ -33,9 +36,10 @@ def error_response(error: ApiError) -> Response:
 @dataclass(eq=False)
 class Completions:
     link: EngineLink
-    intake: Intake
+    room: Room
+    preparation: Preparation
     spelling: Spelling
-    prepare: Callable[[bytes], Order]
+    body_kind: type[Body]
     reply_kind: type[Reply]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -50,22 +54,26 @@ class Completions:
         self.link.metrics.responses.labels(status).inc()
 
     async def serve(self, request: Request, send: Send) -> int:
-        arrived_at = perf_counter()
-        with self.link.arrival():
-            order = await asyncio.to_thread(self.prepare, await self.read_body(request))
-        self.link.check_room(len(order.prompts) * order.body.n)
+        link, preparation, intake = self.link, self.preparation, self.preparation.intake
+        arrived_at, changed, choices = perf_counter(), asyncio.Event(), []
+        link.check_alive()
+        with self.room.entered() as share, ExitStack() as on_exit, ExitStack() as image_turn:
+            with link.metrics.preparing.track_inprogress():
+                body = await preparation.read(self.body_kind, request, partial(self.room.take_bytes, share))
+                self.room.take_places(share, body.outputs)
+                # Once the body is read, all that can come from a client is its leaving.
+                left = asyncio.ensure_future(request.receive())
+                left.add_done_callback(lambda _: changed.set())
+                on_exit.callback(left.cancel)
+                order = await preparation.encode(body, share.body_bytes, image_turn, left)
 
-        changed, choices = asyncio.Event(), []
-        with ExitStack() as on_exit:
+            number = next(link.numbers)
             for prompt, params in zip(order.prompts, order.params, strict=True):
-                own = [Choice(TextStream(self.intake.frontend, order.body.stop), changed, arrived_at) for _ in params]
-                on_exit.enter_context(self.link.decoding(prompt, own, params, order.logprobs))
+                streams = [TextStream(intake.frontend, body.stop, prompt, body.skip_special_tokens) for _ in params]
+                own = [Choice(stream, changed, arrived_at) for stream in streams]
+                on_exit.enter_context(link.decoding(number, prompt, own, params, order.logprobs))
                 choices += own
-                prompt.tiles = None  # the engine has its copy
-            # Once the body is read, all that can come from a client is its leaving.
-            left = asyncio.ensure_future(request.receive())
-            left.add_done_callback(lambda _: changed.set())
-            on_exit.callback(left.cancel)
+            choices[0].on_first_token = image_turn.close  # the engine has read the images
 
             async def more() -> bool:
                 """Waits for news, and says whether still more will follow."""
@@ -77,46 +85,26 @@ class Completions:
                     raise fault
                 return any(choice.finish_reason is None for choice in choices)
 
-            reply = self.reply_kind(order, choices, self.intake.settings.model_name, self.spelling)
-            if not order.body.stream:
+            reply = self.reply_kind(order, choices, intake.settings.model_name, self.spelling)
+            delivery = Delivery(send, body.stream, self.room, left)
+            if not body.stream:
                 while await more():
                     pass
-                content = reply.whole() if order.logprobs is None else await asyncio.to_thread(reply.whole)
-                await Response(content, media_type="application/json")(request.scope, request.receive, send)
+                await delivery.write(reply.whole(), last=True)
                 return 200
 
-            await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-            await send({"type": "http.response.body", "body": reply.opening(), "more_body": True})
+            await delivery.write([reply.opening()])
             try:
                 while await more():  # a client that reads slowly just gets larger chunks
-                    await send({"type": "http.response.body", "body": reply.news(), "more_body": True})
-                status, last = 200, reply.news() + reply.closing()
+                    await delivery.write(reply.news())
+                await delivery.write(chain(reply.news(), [reply.closing()]), last=True)
+                return 200
             except ClientDisconnect:
                 raise
             except Exception as error:
                 fault = as_api_error(error)
-                status, last = fault.status, event(fault.body())
-            await send({"type": "http.response.body", "body": last})
-            return status
-
-    async def read_body(self, request: Request) -> bytes:
-        # A web page can post the other types to a loopback port without the browser asking first.
-        if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-            raise ApiError(415, "The body must be JSON: send the header Content-Type: application/json.")
-        limit, seconds = self.intake.settings.max_body_bytes, self.intake.settings.upload_seconds
-        too_large = ApiError(413, f"The body is over the limit of {limit:,} bytes: send less.", code="body_too_large")
-        if int(request.headers.get("content-length", 0)) > limit:
-            raise too_large
-        body = bytearray()
-        try:
-            async with asyncio.timeout(seconds):
-                async for piece in request.stream():
-                    body += piece
-                    if len(body) > limit:
-                        raise too_large
-        except TimeoutError:
-            raise ApiError(408, f"The body did not arrive within {seconds:g} seconds: send it again.") from None
-        return bytes(body)
+                await delivery.write([event(fault.body())], last=True)
+                return fault.status
 
 
 def as_api_error(error: Exception) -> ApiError:

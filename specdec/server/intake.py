@@ -6,17 +6,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from PIL.Image import Image
+
 from specdec.errors import SpecdecError, require
 from specdec.sampling.params import SamplingParams
 from specdec.server.escaping import BREAK, Escaper
 from specdec.server.faults import ApiError
 from specdec.server.schema import MOST_CHOICES, Body, ChatBody, Message, TextBody
 from specdec.server.settings import ServerSettings
-from specdec.storage.images import count_pixels, locate_image
 from specdec.targets.frontend import EncodedPrompt, Frontend
+from specdec.targets.messages import Chat
 
 CONTROLS = {"temperature", "top_k", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty"}
-CONTROLS |= {"seed", "stop_token_ids", "ignore_eos"}
+CONTROLS |= {"seed", "stop_token_ids", "ignore_eos", "skip_special_tokens"}
 SMALLEST_TOP_P = 1e-30  # OpenAI takes 0, which leaves the likeliest token
 TOO_LONG = "context_length_exceeded"
 
@@ -43,9 +45,20 @@ class Intake:
         for owner in (tokenizer, templater):
             self.reserved.update(inspect.signature(owner.apply_chat_template).parameters)
 
-    def chat(self, content: bytes) -> Order:
-        body = ChatBody.parse(content)
-        self.check(body, prompts=1)
+    def read(self, kind: type[Body], content: bytes) -> Body:
+        """With every check that needs no tokenizer and no image."""
+        body = kind.parse(content)
+        self.check_model(body.model)
+        if body.outputs > self.most_choices:
+            message = f"n times the number of prompts is {body.outputs}: ask for at most {self.most_choices}."
+            raise ApiError(400, message, "n")
+        if max(body.stop_token_ids, default=0) >= (size := self.frontend.config.vocab_size):
+            raise ApiError(400, f"stop_token_ids must lie in the vocabulary, 0 to {size - 1}.", "stop_token_ids")
+        if isinstance(body, ChatBody):
+            self.check_chat(body)
+        return body
+
+    def check_chat(self, body: ChatBody) -> None:
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs: set that to true.", "top_logprobs")
         with blaming("chat_template_kwargs"):
@@ -53,20 +66,33 @@ class Intake:
         texts = [part.text for message in body.messages for part in message.content]
         texts += [text for message in body.messages for text in (message.name, message.reasoning_content)]
         self.check_characters(sum(len(text) for text in [*texts, *variables.values()] if isinstance(text, str)))
+        urls, most = body.image_urls, self.settings.max_images
         with blaming("messages"):
-            images = iter(self.images(body.messages))
-            chat = [self.rebuilt(message, images) for message in body.messages]
-            prompt = self.frontend.encode_chat(chat, **variables)
-            self.frontend.encode(prompt.token_ids)  # an id outside the vocabulary would end a GPU's work for all
+            require(self.frontend.processor or not urls, f"{self.settings.model_name} reads no images: send text only.")
+            require(len(urls) <= most, f"The request has {len(urls)} images, and the limit is {most}: send fewer.")
+            require(
+                all(url[:5].lower() == "data:" for url in urls),  # the library would take any other for a path
+                "An image must be a data URL, such as data:image/png;base64,...: no URL is fetched and no path opened.",
+            )
+
+    def encode(self, body: Body, images: Iterator[Image]) -> Order:
+        if isinstance(body, ChatBody):
+            return self.chat(body, images)
+        assert isinstance(body, TextBody)
+        return self.text(body)
+
+    def chat(self, body: ChatBody, images: Iterator[Image]) -> Order:
+        with blaming("messages"):
+            variables = self.variables(body.chat_template_kwargs)
+            escaped = {name: self.escape(own) if isinstance(own, str) else own for name, own in variables.items()}
+            prompt = self.frontend.encode(Chat([self.rebuilt(m, images) for m in body.messages], variables=escaped))
         if body.prediction is not None:
             expected = "".join(part.text for part in body.prediction.content)
             prompt.hint = self.frontend.encode_hint(expected[: self.most_characters])[: self.context]
         max_tokens = body.max_completion_tokens or body.max_tokens
         return self.order(body, [prompt], max_tokens, body.top_logprobs if body.logprobs else None, "messages")
 
-    def text(self, content: bytes) -> Order:
-        body = TextBody.parse(content)
-        self.check(body, len(body.prompt))
+    def text(self, body: TextBody) -> Order:
         prompts = []
         for prompt in body.prompt:
             self.check_characters(len(prompt), "prompt")
@@ -80,14 +106,6 @@ class Intake:
             message = f"The model {name!r:.200} is not served here: ask for {self.settings.model_name!r}."
             raise ApiError(404, message, "model", "model_not_found")
 
-    def check(self, body: Body, prompts: int) -> None:
-        self.check_model(body.model)
-        if prompts * body.n > self.most_choices:
-            message = f"n times the number of prompts is {prompts * body.n}: ask for at most {self.most_choices}."
-            raise ApiError(400, message, "n")
-        if max(body.stop_token_ids, default=0) >= (size := self.frontend.config.vocab_size):
-            raise ApiError(400, f"stop_token_ids must lie in the vocabulary, 0 to {size - 1}.", "stop_token_ids")
-
     def check_characters(self, count: int, param: str = "messages") -> None:
         """Refuses what no tokenizer could fit, without the seconds that tokenizing it would take."""
         if count > self.most_characters:
@@ -95,12 +113,11 @@ class Intake:
             raise ApiError(400, message, param, TOO_LONG)
 
     def budget(self, prompt: EncodedPrompt, max_tokens: int | None, param: str) -> int:
-        length = len(prompt.token_ids)
-        if length + (max_tokens or 1) > self.context:
-            asked = f" and {max_tokens} more were asked for" if max_tokens else ""
-            message = f"The context is {self.context} tokens, but the prompt has {length}{asked}: use fewer."
+        """`max_tokens` is a cap, so one that does not fit is lowered."""
+        if (room := self.context - len(prompt.token_ids)) < 1:
+            message = f"The context is {self.context} tokens, but the prompt has {len(prompt.token_ids)}: shorten it."
             raise ApiError(400, message, param, TOO_LONG)
-        return max_tokens or self.context - length
+        return min(max_tokens or room, room)
 
     def order(
         self, body: Body, prompts: list[EncodedPrompt], max_tokens: int | None, logprobs: int | None, param: str
@@ -114,28 +131,9 @@ class Intake:
             require(name not in self.reserved, f"chat_template_kwargs may not set {name}: leave it out.")
             plain = isinstance(value, str | int | float | None)
             require(plain, f"chat_template_kwargs.{name:.80} must be a string, a number, true, false or null.")
-        used = {name: value for name, value in given.items() if name in self.template}
-        return {name: self.escape(value) if isinstance(value, str) else value for name, value in used.items()}
+        return {name: value for name, value in given.items() if name in self.template}
 
-    def images(self, messages: list[Message]) -> list[bytes]:
-        """Their bytes, and never a client's string, which the library would take for a path."""
-        urls = [part.image_url.url for message in messages for part in message.content if part.image_url]
-        most, images, pixels = self.settings.max_images, [], 0
-        require(len(urls) <= most, f"The request has {len(urls)} images, and the limit is {most}: send fewer.")
-        for url in urls:
-            require(
-                url[:5].lower() == "data:",
-                "An image must be a data URL, such as data:image/png;base64,...: no URL is fetched and no path opened.",
-            )
-            content = locate_image(url)
-            assert isinstance(content, bytes)
-            images.append(content)
-            pixels += count_pixels(content)
-        limit = self.settings.max_pixels
-        require(pixels <= limit, f"The images have {pixels:,} pixels, and the limit is {limit:,}: scale them down.")
-        return images
-
-    def rebuilt(self, message: Message, images: Iterator[bytes]) -> dict[str, Any]:
+    def rebuilt(self, message: Message, images: Iterator[Image]) -> dict[str, Any]:
         parts: list[dict[str, Any]] = []
         for part in message.content:
             if part.text is None:

@@ -3,11 +3,6 @@
 import asyncio
 import json
 import logging
-import os
-import signal
-import socket
-import subprocess
-import sys
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from itertools import count
@@ -20,19 +15,16 @@ from specdec.sampling.params import SamplingParams
 from specdec.server.choice import Choice
 from specdec.server.faults import ApiError
 from specdec.server.metrics import Metrics
-from specdec.server.wire import HEADER, Capacity, EngineProgram, Occupancy, Update, frame
+from specdec.server.wire import HEADER, Capacity, EngineProgram, Occupancy, Update, frame, spawn
 from specdec.targets.frontend import EncodedPrompt
 
 log = logging.getLogger(__name__)
 
 
 class EngineLink:
-    def __init__(self, writer: asyncio.StreamWriter, capacity: Capacity, max_queue: int) -> None:
-        self.writer, self.capacity, self.places = writer, capacity, capacity.slots + max_queue
-        self.metrics = Metrics(capacity)
-        self.metrics.preparing.set_function(lambda: self.arriving)
+    def __init__(self, writer: asyncio.StreamWriter, capacity: Capacity) -> None:
+        self.writer, self.capacity, self.metrics = writer, capacity, Metrics(capacity)
         self.alive = True
-        self.arriving = 0  # requests that are being read or encoded
         self.choices: dict[int, Choice] = {}  # the unfinished ones
         self.numbers = count()
 
@@ -40,49 +32,39 @@ class EngineLink:
         if not self.alive:
             raise engine_died()
 
-    def check_room(self, wanted: int) -> None:
-        self.check_alive()
-        if self.arriving + len(self.choices) + wanted > self.places:
-            message = f"The server is at its limit of {self.places} outputs, running and queued: try again shortly."
-            raise ApiError(429, message, code="queue_full")
-
-    @contextmanager
-    def arrival(self) -> Iterator[None]:
-        """Holds a place for a request from before its body is read, which bounds the memory that bodies take."""
-        self.check_room(1)
-        self.arriving += 1
-        try:
-            yield
-        finally:
-            self.arriving -= 1
-
     @contextmanager
     def decoding(
-        self, prompt: EncodedPrompt, choices: Sequence[Choice], params: Sequence[SamplingParams], logprobs: int | None
+        self,
+        request: int,
+        prompt: EncodedPrompt,
+        choices: Sequence[Choice],
+        params: Sequence[SamplingParams],
+        logprobs: int | None,
     ) -> Iterator[None]:
         """Has the engine fill `choices`. On the way out, those that are unfinished give up their slots."""
+        self.check_alive()
         numbers = [next(self.numbers) for _ in choices]
-        tiles = [prompt.tiles] if isinstance(prompt.tiles, Tensor) else prompt.tiles or []
-        message = {
-            "prompt": prompt.token_ids,
-            "hint": prompt.hint,
-            "shapes": [tile.shape for tile in tiles],
-            "stacked": isinstance(prompt.tiles, Tensor),
-            "choices": [(number, vars(own)) for number, own in zip(numbers, params, strict=True)],
-            "logprobs": logprobs,
-        }
-        pixels = [tile.flatten().numpy().data for tile in tiles]
-        self.writer.write(frame(message, sum(map(len, pixels))))
-        for part in pixels:
-            self.writer.write(part)
+        message = {"request": request, "logprobs": logprobs}
+        self.hand_over(prompt, message | {"choices": [*zip(numbers, map(vars, params), strict=True)]})
         self.choices.update(zip(numbers, choices))
         self.metrics.prompt_tokens.inc(len(prompt.token_ids))
         try:
             yield
         finally:
-            for number in numbers:
+            for number in reversed(numbers):  # or a slot that one gives up would go to the next
                 if number in self.choices:
                     self.retire(number, abort=True)
+
+    def hand_over(self, prompt: EncodedPrompt, message: dict[str, Any]) -> None:
+        """Takes the prompt's tiles from it, since the engine has its copy."""
+        stacked = isinstance(prompt.tiles, Tensor)
+        tiles = [prompt.tiles] if isinstance(prompt.tiles, Tensor) else prompt.tiles or []
+        pixels, shapes = [tile.flatten().numpy().data for tile in tiles], [tile.shape for tile in tiles]
+        own = {"prompt": prompt.token_ids, "hint": prompt.hint, "shapes": shapes, "stacked": stacked}
+        self.writer.write(frame(message | own, sum(map(len, pixels))))
+        for part in pixels:
+            self.writer.write(part)
+        prompt.tiles = None
 
     def retire(self, number: int, abort: bool) -> None:
         self.metrics.count_choice(self.choices.pop(number))
@@ -128,17 +110,15 @@ async def read_frame(reader: asyncio.StreamReader) -> dict[str, Any] | None:
 
 
 @asynccontextmanager
-async def start_engine(program: EngineProgram, max_queue: int) -> AsyncIterator[EngineLink]:
-    ours, theirs = socket.socketpair()
-    with theirs:
-        process = spawn_worker(program.module, theirs.fileno())
+async def start_engine(program: EngineProgram) -> AsyncIterator[EngineLink]:
+    process, ours = spawn(program.module)
     try:
         reader, writer = await asyncio.open_connection(sock=ours)
         writer.write(frame(program.keys))
         if (first := await read_frame(reader)) is None:
             raise SpecdecError(f"The engine ended with status {process.wait()} as it loaded: see the lines above.")
         require("fault" not in first, first.get("fault", ""))
-        link = EngineLink(writer, Capacity(*first["capacity"]), max_queue)
+        link = EngineLink(writer, Capacity(*first["capacity"]))
         listening = asyncio.create_task(link.listen(reader))
         try:
             yield link
@@ -148,14 +128,3 @@ async def start_engine(program: EngineProgram, max_queue: int) -> AsyncIterator[
     finally:
         process.kill()
         process.wait()
-
-
-def spawn_worker(module: str, descriptor: int) -> subprocess.Popen[bytes]:
-    """It inherits a mask that blocks Ctrl-C and SIGTERM, which may be sent to a whole group: it must outlast them."""
-    command = [sys.executable, "-P", "-m", module, str(descriptor)]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
-    try:
-        return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[descriptor], env=environment)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -1,9 +1,14 @@
-"""Choices in OpenAI's two formats, whole or as a stream of chunks."""
+"""Choices in OpenAI's two formats, whole or as a stream of chunks.
+
+With logprobs a reply can run to hundreds of megabytes, so it is written a fragment at a time, as the client takes it.
+"""
 
 import codecs
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from time import time
 from typing import Any
 from uuid import uuid4
@@ -12,11 +17,12 @@ from specdec.server.choice import Choice
 from specdec.server.intake import Order
 from specdec.server.schema import TextBody
 from specdec.server.spelling import Spelling
+from specdec.server.wire import unpack_logprobs
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for what JSON cannot hold
 
 Json = dict[str, Any]
-Scored = list[tuple[int, float, list[tuple[int, float]]]]  # tokens, each with its logprob and its alternatives
+Scored = list[tuple[int, str]]  # tokens, each with its packed logprobs
 
 
 def encoded(content: object) -> bytes:
@@ -26,6 +32,23 @@ def encoded(content: object) -> bytes:
 
 def event(content: object) -> bytes:
     return b"data: " + encoded(content) + b"\n\n"
+
+
+def fragments(content: object) -> Iterator[bytes]:
+    """What `encoded` gives, in pieces. An iterator stands for a list whose items are made one at a time."""
+    if isinstance(content, dict):
+        for place, (key, value) in enumerate(content.items()):
+            yield (b"," if place else b"{") + encoded(key) + b":"
+            yield from fragments(value)
+        yield b"}" if content else b"{}"
+    elif isinstance(content, list | Iterator):
+        yield b"["
+        for place, item in enumerate(content):
+            yield b"," if place else b""
+            yield from fragments(item) if isinstance(content, list) else [encoded(item)]
+        yield b"]"
+    else:
+        yield encoded(content)
 
 
 @dataclass
@@ -46,6 +69,7 @@ class Reply(ABC):
 
     def __init__(self, order: Order, choices: list[Choice], model: str, spelling: Spelling) -> None:
         self.order, self.choices, self.spelling = order, choices, spelling
+        self.unprinted = spelling.unprinted(order.body.skip_special_tokens)
         self.cursors = [Cursor() for _ in choices]
         self.head: Json = {"id": f"{self.prefix}-{uuid4().hex}", "created": int(time()), "model": model}
 
@@ -58,23 +82,29 @@ class Reply(ABC):
     def opening(self) -> bytes:
         return b""
 
-    def whole(self) -> bytes:
-        choices = [self.advance(index) for index in range(len(self.choices))]
-        return encoded(
-            self.head | {"object": self.whole_object, "choices": choices, "usage": self.usage()} | self.meta()
-        )
+    def whole(self) -> Iterator[bytes]:
+        rest = self.head | {"object": self.whole_object, "usage": self.usage()} | self.meta()
+        yield encoded(rest).removesuffix(b"}") + b',"choices":['
+        for index in range(len(self.choices)):
+            yield b"," if index else b""
+            yield from fragments(self.advance(index))
+        yield b"]}"
 
-    def news(self) -> bytes:
+    def news(self) -> Iterator[bytes]:
         """A chunk for each choice that has grown or ended since the last call."""
-        return b"".join(self.chunk([entry]) for entry in map(self.advance, range(len(self.choices))) if entry)
+        for entry in filter(None, map(self.advance, range(len(self.choices)))):
+            if self.order.logprobs is None:
+                yield event(self.chunk([entry]))
+            else:
+                yield from chain([b"data: "], fragments(self.chunk([entry])), [b"\n\n"])
 
     def closing(self) -> bytes:
         last = ({"usage": self.usage()} if self.order.body.stream_options.include_usage else {}) | self.meta()
-        return (self.chunk([], **last) if last else b"") + b"data: [DONE]\n\n"
+        return (event(self.chunk([], **last)) if last else b"") + b"data: [DONE]\n\n"
 
-    def chunk(self, choices: list[Json], **more: object) -> bytes:
+    def chunk(self, choices: list[Json], **more: object) -> Json:
         usage = {"usage": None} if self.order.body.stream_options.include_usage else {}
-        return event(self.head | {"object": self.chunk_object, "choices": choices} | usage | more)
+        return self.head | {"object": self.chunk_object, "choices": choices} | usage | more
 
     def advance(self, index: int) -> Json | None:
         choice, cursor = self.choices[index], self.cursors[index]
@@ -82,7 +112,7 @@ class Reply(ABC):
             return None
         text = choice.text[cursor.characters :]
         fresh = zip(choice.token_ids[cursor.tokens :], choice.logprobs[cursor.tokens :])
-        scored = [(token, value, top) for token, (value, top) in fresh if token not in self.spelling.unprinted]
+        scored = [(token, packed) for token, packed in fresh if token not in self.unprinted]
         cursor.characters += len(text)
         cursor.tokens, cursor.finished = len(choice.token_ids), choice.finish_reason is not None
         if not (text or scored or cursor.finished):
@@ -108,7 +138,7 @@ class ChatReply(Reply):
 
     def opening(self) -> bytes:
         role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return b"".join(self.chunk([{"index": index} | role]) for index in range(len(self.choices)))
+        return b"".join(event(self.chunk([{"index": index} | role])) for index in range(len(self.choices)))
 
     def content(self, text: str) -> Json:
         if self.order.body.stream:
@@ -116,10 +146,10 @@ class ChatReply(Reply):
         return {"message": {"role": "assistant", "content": text, "refusal": None}}
 
     def logprobs(self, scored: Scored, index: int) -> Json:
-        entries = [
+        entries = (
             self.entry(token, value) | {"top_logprobs": [self.entry(*other) for other in top]}
-            for token, value, top in scored
-        ]
+            for token, value, top in unpacked(scored)
+        )
         return {"content": entries, "refusal": None}
 
     def entry(self, token: int, value: float) -> Json:
@@ -138,18 +168,23 @@ class TextReply(Reply):
         body, cursor, text_of, offsets = self.order.body, self.cursors[index], self.spelling.text_of, []
         assert isinstance(body, TextBody)
         prompt = body.prompt[index // body.n]
-        for token, _, _ in scored:
+        for token, _ in scored:
             content = self.spelling.bytes_of(token)
             if content and content[0] >> 6 != 0b10:  # it starts a character, so one that was left unfinished is over
                 cursor.offset += len(cursor.decoder.decode(b"", final=True))
             offsets.append(cursor.offset + (len(prompt) if isinstance(prompt, str) else 0))
             cursor.offset += len(cursor.decoder.decode(content))
         return {
-            "tokens": [text_of(token) for token, _, _ in scored],
-            "token_logprobs": [max(LOWEST_LOGPROB, value) for _, value, _ in scored],
-            "top_logprobs": [
+            "tokens": (text_of(token) for token, _ in scored),
+            "token_logprobs": (max(LOWEST_LOGPROB, value) for _, value, _ in unpacked(scored)),
+            "top_logprobs": (
                 {text_of(other): max(LOWEST_LOGPROB, its) for other, its in [*top, (token, value)]}
-                for token, value, top in scored
-            ],
-            "text_offset": offsets,
+                for token, value, top in unpacked(scored)
+            ),
+            "text_offset": iter(offsets),
         }
+
+
+def unpacked(scored: Scored) -> Iterator[tuple[int, float, list[tuple[int, float]]]]:
+    """Each token with its logprob and its alternatives."""
+    return ((token, *unpack_logprobs(packed)) for token, packed in scored)

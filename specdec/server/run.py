@@ -5,6 +5,7 @@ import gc
 import logging
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from ipaddress import ip_address
 
 import uvicorn
@@ -50,7 +51,9 @@ async def serve_on(
     if settings.api_key is None and not ip_address(host).is_loopback:
         log.warning("Anyone who can reach %s can use this server: set SPECDEC_API_KEY to require a key.", host)
     log.info("Loading %s", frontend.config.name)
-    async with start_engine(program, settings.max_queue) as link:
+    async with start_engine(program) as link:
+        # Lanes limit the threads at work. A smaller pool would queue small requests behind large ones.
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(link.capacity.slots + settings.max_queue))
         config = uvicorn.Config(
             build_app(frontend, link, settings),
             http="h11",  # it bounds the size of headers

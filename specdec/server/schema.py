@@ -11,6 +11,16 @@ from specdec.server.faults import ApiError
 
 MOST_CHOICES = 128
 MOST_VALUES = 2**20  # in a body: parsing holds the GIL, and each value takes far more memory than its text
+MOST_PARTS = 2**14  # in a chat: each is checked in Python, and kept as an object
+
+# Fields that cannot change the output, by who defines them.
+OPENAI_NOTES = ("user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls")
+OPENAI_NOTES += ("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options")
+VLLM_NOTES = ("request_id", "session_id", "priority", "cache_salt", "stream_interval", "spaces_between_special_tokens")
+VLLM_NOTES += ("length_penalty", "early_stopping")  # of beam search, which is refused
+OTHER_NOTES = ("rid", "extra_key", "cache_prompt", "id_slot", "keep_alive")  # SGLang, llama.cpp and Ollama
+CACHE_MARKS = ("prompt_cache_breakpoint", "cache_control")  # OpenAI's, and Anthropic's through LiteLLM and LangChain
+PART_NOTES = (*CACHE_MARKS, "uuid", "id", "index", "annotations", "extras")  # vLLM's first, then LangChain's
 
 Idle = Mapping[str, tuple[object, ...]]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
@@ -25,6 +35,13 @@ def as_parts(content: object) -> object:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
+def few_parts(messages: object) -> object:
+    contents = [own.get("content") for own in messages if isinstance(own, dict)] if isinstance(messages, list) else []
+    if sum(len(content) for content in contents if isinstance(content, list)) > MOST_PARTS:
+        raise ValueError(f"a chat may have {MOST_PARTS:,} parts in all")
+    return messages
+
+
 def as_prompts(prompt: object) -> object:
     is_token_ids = isinstance(prompt, list) and prompt and isinstance(prompt[0], int)
     return [prompt] if is_token_ids else listed(prompt)
@@ -34,6 +51,7 @@ class Fields(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
     ignored: ClassVar[tuple[str, ...]] = ()  # no value of theirs changes the output
     idle: ClassVar[Idle] = {}  # not supported, but for these values, which ask for nothing
+    renamed: ClassVar[Mapping[str, str]] = {}  # other servers' names for our fields
 
     @model_validator(mode="before")
     @classmethod
@@ -41,7 +59,7 @@ class Fields(BaseModel):
         if not isinstance(given, dict):
             return given
         kept = {
-            key: value
+            cls.renamed.get(key, key): value
             for key, value in given.items()
             if value is not None and key not in cls.ignored and value not in cls.idle.get(key, ())
         }
@@ -50,12 +68,15 @@ class Fields(BaseModel):
 
 
 class ImageUrl(Fields):
-    idle = {"detail": ("auto", "high")}
+    ignored = ("format",)  # LiteLLM's; the file itself says
+    idle = {"detail": ("auto", "high", "original")}  # "low" asks for a smaller image than the model's own
 
     url: str
 
 
 class Part(Fields):
+    ignored = PART_NOTES
+
     type: Literal["text", "image_url"]
     text: str | None = None
     image_url: ImageUrl | None = None
@@ -68,8 +89,9 @@ class Part(Fields):
 
 
 class Message(Fields):
-    ignored = ("annotations",)
-    idle: ClassVar[Idle] = {"tool_calls": ([],)}
+    ignored = (*CACHE_MARKS, "annotations", "id", "parsed", "provider_specific_fields")  # a reply that is sent back
+    idle: ClassVar[Idle] = {"tool_calls": ([],), "refusal": ("",), "images": ([],), "thinking_blocks": ([],)}
+    renamed: ClassVar[Mapping[str, str]] = {"reasoning": "reasoning_content"}
 
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[list[Part], Field(max_length=1024, fail_fast=True), BeforeValidator(as_parts)]
@@ -78,11 +100,15 @@ class Message(Fields):
 
 
 class TextPart(Fields):
+    ignored = PART_NOTES
+
     type: Literal["text"]
     text: str
 
 
 class Prediction(Fields):
+    ignored = CACHE_MARKS
+
     type: Literal["content"]
     content: Annotated[list[TextPart], Field(max_length=1024, fail_fast=True), BeforeValidator(as_parts)]
 
@@ -96,12 +122,23 @@ def if_readable(prediction: object, read: Callable[[object], Prediction | None])
 
 
 class StreamOptions(Fields):
-    ignored = ("include_obfuscation",)
+    ignored = ("include_obfuscation", "continuous_usage_stats")
 
     include_usage: bool = False
 
 
 class Body(Fields):
+    ignored: ClassVar[tuple[str, ...]] = (*OPENAI_NOTES, *VLLM_NOTES, *OTHER_NOTES, *CACHE_MARKS)
+    idle: ClassVar[Idle] = {
+        **dict.fromkeys(("echo", "use_beam_search", "include_stop_str_in_output"), (False,)),
+        **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids"), (False,)),
+        **dict.fromkeys(("logit_bias", "extra_body", "vllm_xargs"), ({},)),
+        "best_of": (1,),
+        "min_tokens": (0,),
+        "bad_words": ([],),
+        "response_format": ({"type": "text"},),
+    }
+
     model: str | None = None
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     max_tokens: int | None = Field(None, ge=1)
@@ -116,9 +153,18 @@ class Body(Fields):
     stop: Annotated[list[Stop], Field(max_length=4), BeforeValidator(listed)] = []
     stop_token_ids: list[Annotated[int, Field(ge=0)]] = Field([], max_length=256)
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_meta_info: bool = False
+
+    @property
+    def outputs(self) -> int:
+        return self.n
+
+    @property
+    def image_urls(self) -> list[str]:
+        return []
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
@@ -137,33 +183,40 @@ class Body(Fields):
 
 
 class ChatBody(Body):
-    ignored = (
-        *("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"),
-        *("prompt_cache_retention", "parallel_tool_calls"),
-    )
     idle: ClassVar[Idle] = {
-        "logit_bias": ({},),
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
-        "response_format": ({"type": "text"},),
+        **Body.idle,
+        **dict.fromkeys(("tools", "functions", "documents"), ([],)),
+        **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+        **dict.fromkeys(("add_generation_prompt", "include_reasoning"), (True,)),
+        **dict.fromkeys(("continue_final_message", "add_special_tokens"), (False,)),
+        **dict.fromkeys(("mm_processor_kwargs", "media_io_kwargs"), ({},)),
         "modalities": (["text"],),
+        "verbosity": ("medium",),
     }
 
-    messages: list[Message] = Field(min_length=1, max_length=4096, fail_fast=True)
+    messages: Annotated[list[Message], Field(min_length=1, max_length=4096, fail_fast=True), BeforeValidator(few_parts)]
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MOST_ALTERNATIVES)
     chat_template_kwargs: dict[str, Any] = Field({}, max_length=64)
     prediction: Annotated[Prediction | None, WrapValidator(if_readable)] = None
 
+    @property
+    def image_urls(self) -> list[str]:
+        return [part.image_url.url for message in self.messages for part in message.content if part.image_url]
+
 
 class TextBody(Body):
-    ignored = ("user",)
-    idle = {"logit_bias": ({},), "echo": (False,), "best_of": (1,), "suffix": ("",)}
+    ignored = (*Body.ignored, "prediction")
+    idle: ClassVar[Idle] = {**Body.idle, "suffix": ("",), "add_special_tokens": (True,)}
 
     prompt: Annotated[list[str | TokenIds], Field(min_length=1, max_length=MOST_CHOICES), BeforeValidator(as_prompts)]
     max_tokens: int = Field(16, ge=1)
     logprobs: int | None = Field(None, ge=0, le=MOST_ALTERNATIVES)
+
+    @property
+    def outputs(self) -> int:
+        return self.n * len(self.prompt)
 
 
 def explained(error: ValidationError) -> ApiError:

@@ -14,6 +14,7 @@ class ServerSettings:
     max_body_bytes: int
     max_images: int
     max_pixels: int
+    max_image_requests: int
     max_queue: int
     upload_seconds: float
     shutdown_seconds: int
@@ -22,6 +23,7 @@ class ServerSettings:
         require(self.host, "server.host is empty: give 127.0.0.1, or 0.0.0.0 to serve other machines.")
         require(0 <= self.port < 2**16, f"server.port is {self.port}: give 1 to 65535, or 0 for any free port.")
         require(self.api_key is None or self.api_key.strip(), "server.api_key is empty: give a key, or null for none.")
-        require_positive("server", self, "max_body_bytes", "max_pixels", "upload_seconds", "shutdown_seconds")
+        require_positive("server", self, "max_body_bytes", "max_pixels", "max_image_requests")
+        require_positive("server", self, "upload_seconds", "shutdown_seconds")
         for name in ("max_images", "max_queue"):
             require(getattr(self, name) >= 0, f"server.{name} is {getattr(self, name)}: give 0 or more.")

@@ -6,10 +6,11 @@ import logging
 import os
 import socket
 import sys
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
-from math import prod
+from math import ceil, prod
 from queue import SimpleQueue
 from threading import Thread
 from time import perf_counter
@@ -23,7 +24,7 @@ from specdec.engine.output import Output
 from specdec.errors import SpecdecError, first_line
 from specdec.progress import ConsoleHandler
 from specdec.sampling.params import SamplingParams
-from specdec.server.wire import HEADER, Capacity, Occupancy, Update, frame
+from specdec.server.wire import HEADER, Capacity, Occupancy, Update, frame, pack_logprobs
 from specdec.targets.frontend import EncodedPrompt
 
 # A step may take 1 ms. Between a request's first token and its last, steps are reported together.
@@ -74,25 +75,41 @@ class Channel:
             self.connection.sendall(self.outbox.get())
 
 
+@dataclass(eq=False)
+class Held:
+    """A choice that the engine has not been given yet."""
+
+    choice: int
+    prompt: EncodedPrompt
+    params: SamplingParams
+    logprobs: int | None
+
+
 @dataclass
 class Running:
+    request: int
+    pages: int
     output: Output
     tokens_sent: int = 0
     steps_sent: int = 0
 
 
 class Worker:
+    """Only the thread that calls `run` touches the engine."""
+
     def __init__(self, engine: Engine, channel: Channel) -> None:
         self.engine, self.channel, self.scheduler = engine, channel, engine._scheduler
         self.running: dict[int, Running] = {}  # by choice
+        self.held: dict[int, deque[Held]] = {}  # by request, the one that has waited longest first
 
     def run(self) -> NoReturn:
         engine, inbox, reported = self.engine, self.channel.inbox, 0.0
         while True:
-            if not engine.busy:
+            if not engine.busy and not self.held:
                 self.obey(*inbox.get())
             while not inbox.empty():
                 self.obey(*inbox.get())
+            self.feed()
             urgent = any(output.finish_reason or not output.step_lengths for output in engine.step())
             if urgent or not engine.busy or perf_counter() - reported > SECONDS_BETWEEN_REPORTS:
                 self.report()
@@ -100,27 +117,73 @@ class Worker:
 
     def obey(self, message: dict[str, Any], pixels: Tensor | None) -> None:
         if "abort" in message:
-            if running := self.running.pop(message["abort"], None):  # else it has just ended by itself
-                self.engine.abort(running.output)
+            self.abort(message["abort"])
             return
         prompt = EncodedPrompt(message["prompt"], hint=message["hint"])
         if pixels is not None:
             shapes = message["shapes"]
             tiles = [part.view(shape) for part, shape in zip(pixels.split([*map(prod, shapes)]), shapes)]
             prompt.tiles = tiles[0] if message["stacked"] else tiles
-        for choice, params in message["choices"]:
-            try:
-                output = self.engine.add(prompt, SamplingParams(**params), logprobs=message["logprobs"])
-                self.running[choice] = Running(output)
-            except SpecdecError as error:
-                self.channel.outbox.put(frame({"refused": choice, "reason": str(error)}))
+        self.held.setdefault(message["request"], deque()).extend(
+            Held(choice, prompt, SamplingParams(**params), message["logprobs"]) for choice, params in message["choices"]
+        )
+
+    def abort(self, choice: int) -> None:
+        """It may have just ended by itself."""
+        if running := self.running.pop(choice, None):
+            self.engine.abort(running.output)
+            return
+        for request, queue in self.held.items():
+            if found := next((held for held in queue if held.choice == choice), None):
+                queue.remove(found)
+                if not queue:
+                    del self.held[request]
+                return
+
+    def feed(self) -> None:
+        """Each request has one choice in the engine's queue or batch. Its others take turns at the room to spare."""
+        if not self.held:
+            return
+        served = {running.request for running in self.running.values()}
+        for request in [request for request in self.held if request not in served]:
+            self.start_next(request)
+        while self.held and self.can_spare(self.held[request := next(iter(self.held))][0]):
+            self.start_next(request)
+
+    def can_spare(self, held: Held) -> bool:
+        """Whether it would start at once, and leave a newcomer a slot and at most a step or two of prompts ahead."""
+        slots = self.engine.max_batch
+        if len(self.running) >= (slots - 1 if slots > 2 else slots):
+            return False
+        unread = [running for running in self.running.values() if not running.output.token_ids]
+        if sum(len(running.output.prompt_token_ids) for running in unread) >= self.scheduler.prefill_tokens:
+            return False
+        promised = sum(running.pages for running in unread if running.output.slot < 0)
+        return promised + self.pages_for(held) <= len(self.scheduler.pool.free)
+
+    def pages_for(self, held: Held) -> int:
+        tokens = len(held.prompt.token_ids) + held.params.max_tokens + self.scheduler.width
+        return ceil(tokens / self.scheduler.pool.page_size)
+
+    def start_next(self, request: int) -> None:
+        queue = self.held.pop(request)
+        held = queue.popleft()
+        if queue:
+            self.held[request] = queue
+        try:
+            output = self.engine.add(held.prompt, held.params, logprobs=held.logprobs)
+            self.running[held.choice] = Running(request, self.pages_for(held), output)
+        except SpecdecError as error:
+            self.channel.outbox.put(frame({"refused": held.choice, "reason": str(error)}))
 
     def report(self) -> None:
         updates = []
         for choice, running in list(self.running.items()):
             output, tokens, steps = running.output, running.tokens_sent, running.steps_sent
             if len(output.token_ids) > tokens:
-                fresh = output.token_ids[tokens:], output.step_lengths[steps:], output.logprobs[tokens:]
+                logprobs = [pack_logprobs(*own) for own in output.logprobs]
+                output.logprobs.clear()
+                fresh = output.token_ids[tokens:], output.step_lengths[steps:], logprobs
                 updates.append(Update(choice, *fresh, output.finish_reason, output.step_drafts[steps:]))
                 running.tokens_sent, running.steps_sent = len(output.token_ids), len(output.step_lengths)
             if output.finish_reason is not None:
@@ -128,7 +191,8 @@ class Worker:
         self.channel.outbox.put(frame({"updates": updates, "occupancy": self.occupancy()}))
 
     def occupancy(self) -> Occupancy:
-        return Occupancy(len(self.scheduler.waiting), len(self.scheduler.free_slots), len(self.scheduler.pool.free))
+        waiting = len(self.scheduler.waiting) + sum(map(len, self.held.values()))
+        return Occupancy(waiting, len(self.scheduler.free_slots), len(self.scheduler.pool.free))
 
     def capacity(self) -> Capacity:
         """Of an idle engine."""

@@ -16,6 +16,8 @@ from PIL.ExifTags import Base as Tag
 from specdec.errors import SpecdecError, first_line, require
 
 MAX_PIXELS = 80_000_000  # A3 at 600 dpi has 70 million
+MAX_EDGE = 65_535  # JPEG's own limit. Scaling takes time and memory for each row and column, however thin the image.
+MAX_ASPECT = 2_048  # beyond it, the short edge would be scaled to less than a pixel
 # Not all of Pillow's formats: it would hand PostScript to Ghostscript, whatever the file's name.
 SUFFIXES = {
     "PNG": (".png",),
@@ -46,6 +48,7 @@ def open_image(source: object, frame: int = 0) -> Image.Image:
 def count_pixels(content: bytes) -> int:
     """From the header alone."""
     with _reading("The image"), _open(content) as image:
+        _check_size(image, "The image")
         return image.width * image.height
 
 
@@ -109,6 +112,10 @@ def _check_size(image: Image.Image, name: str) -> None:
     require(width and height, f"{name} is empty: give at least one pixel.")
     if width * height > MAX_PIXELS:
         raise SpecdecError(f"{name} is {width} x {height}, over the limit of {MAX_PIXELS:,} pixels: scale it down.")
+    if max(width, height) > MAX_EDGE:
+        raise SpecdecError(f"{name} is {width} x {height}, over the limit of {MAX_EDGE:,} pixels an edge: cut it up.")
+    if max(width, height) > MAX_ASPECT * min(width, height):
+        raise SpecdecError(f"{name} is {width} x {height}, narrower than the limit of 1 to {MAX_ASPECT:,}: pad it.")
 
 
 def _as_shown(image: Image.Image, name: str) -> Image.Image:

@@ -48,7 +48,10 @@ def test_a_fault_in_the_engines_process_is_the_commands(specdec):
 def test_the_bench_compares_the_same_work(specdec, device):
     save_drafter("drafter", save_image_target("target"))
     chats = [showing(data_url(picture(1))), user("One"), user("Two")]
-    Path("chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    extras = {}, {}, {"chat_template_kwargs": {"enable_thinking": False}}
+    Path("chats.jsonl").write_text(
+        "".join(json.dumps({"messages": chat} | more) + "\n" for chat, more in zip(chats, extras))
+    )
     keys = "server.target=target", "server.drafter=drafter", "server.data=chats.jsonl", "server.requests=9"
     status, stdout, _ = specdec("bench", "suites=[server]", "out=out", "server.max_tokens=12", *keys)
     engine, server = json.loads(Path("out/bench.json").read_text())["suites"]["server"]

@@ -5,10 +5,9 @@ import socket
 from contextlib import closing
 
 import openai
-import psutil
 import pytest
 from PIL import Image
-from serving import CHAT, TEXT, data_url, picture, serving, showing, user, wait_until
+from serving import CHAT, TEXT, data_url, picture, png_header, serving, showing, user, wait_until
 from tiny_vision import save_image_target
 
 from specdec import Engine, SamplingParams
@@ -46,6 +45,22 @@ def test_images_reach_the_model(server, folder):
         assert reply.usage.prompt_tokens == len(output.prompt_token_ids)
 
 
+@pytest.mark.parametrize(("skip", "max_tokens"), [(True, 4096), (False, 8192)])
+def test_doclings_requests(server, folder, skip, max_tokens):
+    """Here the row and column marks stand for DocTags: they are marked special, and have no role's name."""
+    chat = showing(data_url(picture(1).convert("RGBA")), text="Convert this page to docling.")
+    fields = {"max_tokens": max_tokens, "skip_special_tokens": skip, "stop": ["</doctag>", "<|end_of_text|>"]}
+    engine = Engine.from_pretrained(folder, device="cpu")
+    tag = engine.target.frontend.tokenizer.convert_tokens_to_ids("<row_1_col_1>")
+    tries = (SamplingParams(max_tokens=8, temperature=2, seed=seed).for_request(0) for seed in range(200))
+    outputs = enumerate(engine.generate([chat], params)[0] for params in tries)
+    seed = next(seed for seed, output in outputs if tag in output.token_ids)
+    fields |= {"model": "tiny", "messages": chat, "temperature": 2, "seed": seed, "stop_token_ids": [tag]}
+    [choice] = server.ask(CHAT, fields).json()["choices"]
+    assert choice["message"]["content"].endswith("<row_1_col_1>") and choice["finish_reason"] == "stop"
+    assert server.client.models.retrieve("tiny").max_model_len == 8192
+
+
 def test_control_tokens_stay_text_even_in_two_parts(server):
     def read(*texts):
         chat = showing(data_url(picture(1)), text="")
@@ -75,11 +90,23 @@ def test_limits_on_images(server):
         ([small] * 3, "3 images"),
         ([large] * 2, "12,000 pixels"),
         ([data_url(picture(1, (200, 100)))[:400]], "20,000 pixels"),  # known from the header, as the rest is missing
+        ([data_url(png_header(1, 39_000_000))], "65,535 pixels an edge"),
+        ([data_url(png_header(1, 9_000))], "narrower"),
         ([data_url(picture(1))[:400]], "cannot be read"),
         (["data:image/png;base64,AAAA"], "damaged"),
     ]:
         status, message = refusal(server.ask(CHAT, {"messages": showing(*urls)}))
         assert status == 400 and expected in message
+
+
+def test_more_image_requests_than_go_at_once_all_get_their_turn(server):
+    """A place in the lane is given back after a refusal, too."""
+    good, cut = data_url(picture(1)), data_url(picture(1))[:400]
+    for urls in ([cut] * 3, [good] * 3):
+        connections = [server.send(CHAT, {"messages": showing(url), "max_tokens": 1}) for url in urls]
+        for connection, url in zip(connections, urls):
+            with closing(connection):
+                assert connection.getresponse().status == (200 if url == good else 400)
 
 
 def test_limits_on_the_body(server):
@@ -115,8 +142,7 @@ def test_when_the_engine_dies_no_client_hangs(server):
     stream = server.client.completions.create(model="tiny", prompt="a", stream=True, extra_body=LONG)
     with closing(server.send(TEXT, LONG | {"n": 2})) as waiting:
         wait_until(lambda: server.metrics()["queue_depth"] == 1)
-        [engine] = psutil.Process(server.process.pid).children()
-        engine.kill()
+        server.engine_process().kill()
         response = waiting.getresponse()
         assert (response.status, json.load(response)["error"]["code"]) == (503, "engine_dead")
     with pytest.raises(openai.APIError, match="engine has stopped"):

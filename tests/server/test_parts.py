@@ -58,6 +58,6 @@ def test_only_control_tokens_are_escaped(frontend):
 def test_sentencepiece_tokens_are_spelled_as_bytes():
     inner = Tokenizer(models.BPE({"▁": 0, "é": 1, "▁é": 2, "<0xE2>": 3}, [("▁", "é")], byte_fallback=True))
     inner.normalizer, inner.decoder = normalizers.Replace(" ", "▁"), decoders.ByteFallback()
-    spelling = Spelling(SimpleNamespace(tokenizer=PreTrainedTokenizerFast(tokenizer_object=inner), unprinted=()))
+    spelling = Spelling(SimpleNamespace(tokenizer=PreTrainedTokenizerFast(tokenizer_object=inner)))
     assert [spelling.bytes_of(token) for token in (1, 2, 3, 9)] == ["é".encode(), " é".encode(), b"\xe2", b""]
     assert [spelling.text_of(token) for token in (2, 3)] == [" é", "bytes:\\xe2"]

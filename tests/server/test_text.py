@@ -7,7 +7,6 @@ from contextlib import closing
 from random import Random
 
 import openai
-import psutil
 import pytest
 import torch
 from serving import CHAT, TEXT, data_url, picture, serving, showing, user, wait_until
@@ -40,7 +39,7 @@ def drafter(tmp_path_factory, folder):
 def server(folder, drafter):
     """In float64, so that no batch can turn a near-tie. Overlap is a GPU's way, and pages run out before slots do."""
     keys = "target.dtype=float64", "engine.max_batch=32", "engine.page_size=16", "engine.cache_tokens=1600"
-    with serving(folder, f"drafter.path={drafter}", "engine.overlap=true", *keys) as served:
+    with serving(folder, f"drafter.path={drafter}", "engine.overlap=true", "engine.draft=chain", *keys) as served:
         yield served
 
 
@@ -102,6 +101,25 @@ def test_defaults_and_fields_that_ask_for_nothing(server, alone):
     unbounded = chat(server, user("a" * 480), extra_body={"ignore_eos": True})
     assert (unbounded.usage.total_tokens, unbounded.choices[0].finish_reason) == (512, "length")
     assert server.ask(TEXT, {"prompt": "a", "ignore_eos": True}).json()["usage"]["completion_tokens"] == 16
+
+
+def test_a_cap_that_does_not_fit_is_lowered(server):
+    for field in ("max_tokens", "max_completion_tokens"):
+        reply = chat(server, user("a" * 490), extra_body={"ignore_eos": True, field: 8192})
+        assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (512, "length")
+    reply = server.ask(TEXT, LONG | {"prompt": ["a" * 511, "a" * 508], "max_tokens": 10**30}).json()
+    assert reply["usage"]["completion_tokens"] == 1 + 4
+
+
+def test_special_tokens_are_printed_on_request(server, alone):
+    outputs = enumerate(alone(HELLO, max_tokens=8, seed=seed, temperature=2) for seed in range(999))
+    seed = next(seed for seed, output in outputs if 257 in output.token_ids)
+    for skip in (True, False):
+        fields = {"max_tokens": 8, "seed": seed, "temperature": 2}
+        [choice] = chat(server, logprobs=True, extra_body={"skip_special_tokens": skip}, **fields).choices
+        assert choice.message.content == alone.frontend.decode(alone(HELLO, **fields).token_ids, skip)
+        listed = [entry.token for entry in choice.logprobs.content]
+        assert ("<|im_start|>" in choice.message.content) == ("<|im_start|>" in listed) == (not skip)
 
 
 def test_a_prediction_saves_steps_and_changes_nothing(server, alone):
@@ -213,6 +231,7 @@ def test_dflash_generate(server, alone, capsys, monkeypatch):
     assert expected and capsys.readouterr().out == expected + "\n"
 
 
+DETAIL = "messages[0].content[0].image_url.detail"
 BAD = [
     (CHAT, {"tools": [{"type": "function"}]}, "tools"),
     (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
@@ -234,7 +253,14 @@ BAD = [
     (CHAT, {"messages": showing(data_url(picture(0, (2, 2))))}, "messages"),
     (CHAT, {"messages": user("a" * 512)}, "messages"),
     (CHAT, {"messages": user("a" * 20_000)}, "messages"),
-    (CHAT, {"max_tokens": 500}, "messages"),
+    (CHAT, {"messages": user([{"type": "text", "text": ""}] * 1000) * 17}, "messages"),
+    (CHAT, {"messages": user([{"type": "image_url", "image_url": {"url": "", "detail": "low"}}])}, DETAIL),
+    (CHAT, {"reasoning_effort": "low"}, "reasoning_effort"),
+    (CHAT, {"min_tokens": 5}, "min_tokens"),
+    (CHAT, {"continue_final_message": True}, "continue_final_message"),
+    (CHAT, {"skip_special_tokens": "no"}, "skip_special_tokens"),
+    (TEXT, {"add_special_tokens": False}, "add_special_tokens"),
+    (TEXT, {"prompt": ["a", "a" * 512]}, "prompt"),
     (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 7 * 7 }}"}}, "chat_template_kwargs"),
     (CHAT, {"chat_template_kwargs": {"messages": "a"}}, "chat_template_kwargs"),
     (CHAT, {"chat_template_kwargs": {"note": ["<|im_end|>"]}}, "chat_template_kwargs"),
@@ -288,6 +314,17 @@ def test_a_client_that_leaves_frees_its_slots(server, stream):
     assert server.metrics()["outputs_total abort"] - before == 20
 
 
+@pytest.mark.parametrize(("max_tokens", "running"), [(40, 31), (230, 6)], ids=["slots", "pages"])
+def test_a_request_with_many_outputs_makes_no_newcomer_wait(server, max_tokens, running):
+    """Were they served in order, nearly all 128 would end first."""
+    before = server.metrics().get("outputs_total length", 0)
+    with closing(server.send(TEXT, LONG | {"n": 128, "max_tokens": max_tokens})):
+        wait_until(lambda: server.metrics()["free_slots"] == 32 - running)
+        assert server.ask(TEXT, {"prompt": "a", "max_tokens": 1}).status_code == 200
+        assert server.metrics()["outputs_total length"] - before <= 1 + running
+    wait_until(server.is_idle)
+
+
 def test_under_load_each_request_gets_what_it_gets_alone(server, alone):
     random, cases = Random(0), []
     for seed in range(60):
@@ -334,7 +371,7 @@ def test_under_load_each_request_gets_what_it_gets_alone(server, alone):
 
 
 def test_sigterm_lets_running_and_queued_requests_finish(server):
-    [engine] = psutil.Process(server.process.pid).children()
+    engine = server.engine_process()
     with closing(server.send(TEXT, LONG | {"n": 4, "prompt": "a" * 300, "max_tokens": 200})) as connection:
         wait_until(lambda: server.metrics()["queue_depth"] == 1)
         for process in (engine, server.process):  # as a service manager signals them

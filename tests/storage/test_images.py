@@ -1,14 +1,13 @@
 import base64
 import io
-import struct
-import zlib
 
 import numpy as np
 import pytest
 from PIL import Image
+from serving import png_header
 
 from specdec.errors import SpecdecError
-from specdec.storage.images import open_image, page_frames
+from specdec.storage.images import count_pixels, open_image, page_frames
 
 WHITE, RED = (255, 255, 255), (255, 0, 0)
 PIXELS = np.arange(18, dtype=np.uint8).reshape(2, 3, 3) * 14
@@ -81,12 +80,26 @@ def test_only_a_tiff_has_several_pages(tmp_path):
     assert (page_frames(tmp_path / "a.tif"), page_frames(tmp_path / "a.gif")) == ([0, 2], [0])
 
 
-@pytest.mark.parametrize("side", [9_000, 10_000, 60_000])
-def test_an_oversized_image_is_refused_by_its_header(side):
-    content = saved(Image.new("L", (1, 1)))
-    header = b"IHDR" + struct.pack(">II", side, side) + content[24:29]
-    with pytest.raises(SpecdecError, match="limit of 80,000,000 pixels"):
-        open_image(content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:])
+@pytest.mark.parametrize(
+    ("size", "limit"),
+    [
+        *(((side, side), "80,000,000 pixels") for side in (9_000, 10_000, 60_000)),
+        *((size, "65,535 pixels an edge") for size in ((1, 39_000_000), (39_000_000, 1), (1_000, 65_536))),
+        *((size, "1 to 2,048") for size in ((1, 2_049), (65_535, 31))),
+    ],
+)
+def test_an_oversized_image_is_refused_by_its_header(tmp_path, size, limit):
+    (path := tmp_path / "a.png").write_bytes(content := png_header(*size))
+    for read, source in ((open_image, content), (count_pixels, content), (page_frames, path)):
+        with pytest.raises(SpecdecError, match=f"limit of {limit}"):
+            read(source)
+
+
+def test_the_limits_are_the_same_for_an_image_in_memory():
+    for size in ((1, 2_048), (65_535, 32)):
+        assert open_image(Image.new("1", size)).size == size
+    with pytest.raises(SpecdecError, match="is 1 x 70000, over the limit"):
+        open_image(Image.new("1", (1, 70_000)))
 
 
 @pytest.mark.parametrize(
