@@ -36,6 +36,7 @@ train:
   optimizer: muon
   learning_rate: 3e-3
   warmup: 0.02
+  vocabulary: seen  # thousands of pages hold most tokens, and this makes a step cheaper
   feature_dropout: 0.1
   fp8_features: true
   log_every: 100

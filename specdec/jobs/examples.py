@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -57,7 +57,7 @@ def answer_prompts(
     def run(samples: list[Sample], replayed: Container[str]) -> dict[str, Example]:
         if not samples:
             return {}
-        engine = replace(job.engine, max_batch=min(job.settings.regenerate.max_batch, len(samples)))
+        engine = replace(job.engine_for(job.parts[0]), max_batch=min(job.settings.regenerate.max_batch, len(samples)))
         target, prompts, fp8 = job.target(job.training_dtype), job.encode(samples), job.settings.train.fp8_features
         return regenerate(target, engine, prompts, len(samples), job.params, known, keep, layers, fp8, replayed)
 
@@ -79,11 +79,12 @@ def answer_prompts(
 
 def gather_examples(job: TrainingJob, source: Responses, layers: Sequence[int], checkpoints: Checkpoints) -> Examples:
     if isinstance(source, GivenResponses):
-        examples = prefilled_examples(job, source, layers, replace(job.engine, max_len=source.longest))
+        examples = prefilled_examples(job, source, layers, replace(job.settings.engine, max_len=source.longest))
     elif job.settings.train.features == "memory":
         examples = recorded_examples(job, source, layers, checkpoints)
     else:
-        examples = prefilled_examples(job, answer_prompts(job, source)[0].responses, layers, job.engine)
+        responses = answer_prompts(job, source)[0].responses
+        examples = prefilled_examples(job, responses, layers, job.engine_for(job.parts[0]))
     found = job.ranks.sum(torch.tensor(len(examples.sizes)))
     require(found, "No response has two tokens and no loop: check the prompts and sampling.max_tokens.")
     return examples
@@ -130,5 +131,5 @@ def all_examples(online: OnlineExamples) -> Iterator[tuple[int, Example]]:
 def target_identity(job: TrainingJob) -> object:
     """Its weights, how they are run, and its configs, which also say how images are prepared."""
     configs = [file_digest(path) for path in sorted(job.frontend.config.folder.glob("*config.json"))]
-    settings = {key: value for key, value in asdict(job.settings.target).items() if key not in ("path", "dtype")}
+    settings = {key: getattr(job.settings.target, key) for key in ("backend", "fuse_quantization", "fp4_activations")}
     return [job.response_settings["target_fingerprint"], settings, configs]

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from specdec.data.samples import digest
-from specdec.drafters.checkpoint import drafter_folder
+from specdec.data.samples import digest, file_digest
+from specdec.drafters.checkpoint import VOCABULARY_FILE, drafter_folder
 from specdec.errors import SpecdecError, require
 from specdec.jobs.examples import Responses, gather_examples, open_responses
 from specdec.jobs.provenance import Provenance
@@ -16,9 +16,11 @@ from specdec.jobs.tracking import Tracker, tracking
 from specdec.jobs.training_job import TrainingJob
 from specdec.jobs.validation import Validation
 from specdec.storage.files import first_difference, replacing_folder
+from specdec.storage.hub import fingerprint
 from specdec.training.checkpoints import Checkpoints
 from specdec.training.loop import Figures, Loop
 from specdec.training.ranks import launched_with
+from specdec.training.settings import PLAIN_OBJECTIVE
 from specdec.training.trainer import Trainer, new_objective
 from specdec.training.zero import zero_config
 
@@ -54,9 +56,17 @@ def training_settings(job: TrainingJob) -> dict[str, Any]:
     return job.response_settings | {
         "seed": settings.seed,
         "drafter": asdict(settings.drafter),
+        "start_fingerprint": settings.drafter.path and drafter_fingerprint(settings.drafter.path),
         "train": train | {"batches_per_step": job.ranks.count * settings.train.accumulation},
         "data_fingerprint": digest([digest([s.id, s.response()]) if given else s.id for s in samples]),
     }
+
+
+def drafter_fingerprint(path: str) -> str:
+    """A folder's name stays the same when the drafter in it is trained again."""
+    folder = drafter_folder(path)
+    described = [file_digest(file) for name in ("config.json", VOCABULARY_FILE) for file in folder.glob(name)]
+    return digest([fingerprint(folder), described])
 
 
 def plan_training(job: TrainingJob) -> Plan | None:
@@ -96,6 +106,7 @@ def train_drafter(job: TrainingJob, plan: Plan, tracker: Tracker) -> None:
         if ranks.is_main:
             checkpoints.begin()
         resumed = checkpoints.latest()
+    log.info("Training with %s", " ".join(f"train.{key}={getattr(settings.train, key)}" for key in PLAIN_OBJECTIVE))
     validation = Validation(job) if job.parts[1] and ranks.is_main else None
     examples = gather_examples(job, plan.responses, feature_layers(job), checkpoints)
 

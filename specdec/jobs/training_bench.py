@@ -12,6 +12,7 @@ from specdec.engine.settings import EngineSettings
 from specdec.errors import require, require_choice, require_positive
 from specdec.evaluation.shapes import drafter_config, random_target
 from specdec.hardware import choose_dtype, describe_device, synchronize
+from specdec.keys import PathText
 from specdec.targets.frontend import EncodedPrompt
 from specdec.targets.target import Target
 from specdec.training.capture import EAGER_STEPS
@@ -31,7 +32,7 @@ SEQUENCES = 4
 
 @dataclass
 class TrainingBenchSettings:
-    shape: str
+    shape: PathText
     tokens: int
     anchors: int
     steps: int

@@ -1,19 +1,24 @@
 """A job that regenerates or trains, perhaps as one of several ranks."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
-from specdec.data.samples import Sample
+from specdec.data.samples import Sample, digest, file_digest
 from specdec.data.split import split_samples
 from specdec.errors import SpecdecError, require
 from specdec.hardware import choose_device
-from specdec.jobs.default_objective import chosen_objective
+from specdec.jobs.default_objective import with_defaults
 from specdec.jobs.job import Job
 from specdec.jobs.settings import Settings
 from specdec.progress import console
+from specdec.sampling.rules import Rules
 from specdec.storage.hub import fingerprint
 from specdec.training.ranks import join_ranks
+
+# With the same weights, an edit to one of these gives other prompts or other responses.
+TARGET_FILES = ["config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json"]
+TARGET_FILES += ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json"]
 
 
 class TrainingJob(Job):
@@ -23,7 +28,7 @@ class TrainingJob(Job):
         require(not shared, f"device={settings.device} would put every rank on one GPU: use device=auto.")
         console.quiet = not self.ranks.is_main
         super().__init__(settings)
-        self.settings = replace(settings, train=chosen_objective(self, self.device.type == "cuda"))
+        self.settings = with_defaults(self, self.device.type == "cuda")
 
     @cached_property
     def parts(self) -> tuple[list[Sample], list[Sample]]:
@@ -49,4 +54,8 @@ class TrainingJob(Job):
     def response_settings(self) -> dict[str, Any]:
         sampling = asdict(self.params) | ({} if self.params.temperature else {"seed": None})
         engine = {"max_len": self.settings.engine.max_len}  # it cuts responses as max_tokens does
-        return {"target_fingerprint": fingerprint(self.settings.target.path), "sampling": sampling, "engine": engine}
+        weights, folder = fingerprint(self.settings.target.path), self.frontend.config.folder
+        if (rules := self.frontend.generation.rules) != Rules():  # no key of its own, which earlier runs would lack
+            weights += f" with the rules {digest(asdict(rules))} of its generation config"
+        files = {name: file_digest(folder / name) if (folder / name).exists() else None for name in TARGET_FILES}
+        return {"target_fingerprint": weights, "target_files": files, "sampling": sampling, "engine": engine}

@@ -40,7 +40,7 @@ class Validation:
     def decode(self, drafter: DrafterCheckpoint) -> list[Output]:
         """As in evaluation, loops are left out unless there is nothing else."""
         job, count = self.job, len(self.prompts)
-        sized = replace(job.engine.steady(), max_batch=min(job.engine.max_batch, count))
+        sized = replace(job.engine_for(job.parts[1]).steady(), max_batch=min(job.settings.engine.max_batch, count))
         engine = Engine(job.target(job.training_dtype), DFlashDrafter(drafter), sized)
         engine.warm_up(job.params)
         outputs = engine.generate(self.prompts, [job.params.for_request(index) for index in range(count)])

@@ -21,13 +21,18 @@ class HeadLoss(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: Tensor, labels: Tensor, top_k: int, ops: Ops) -> tuple[Tensor, ...]:
-        """hidden [N, H], head [V, H] and labels [N] to the losses [N], and the best logits and columns [N, top_k]."""
+    def forward(
+        ctx: Any, hidden: Tensor, head: Tensor, labels: Tensor, top_k: int, ops: Ops, offsets: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        """hidden [N, H], head [V, H] and labels [N] to the losses [N], and the best logits and columns [N, top_k].
+
+        `offsets` [V] are added to the logits for the loss alone.
+        """
         results, rows = [], max(1, LOGITS_AT_ONCE // len(head))
         for states, wanted in zip(hidden.to(head.dtype).split(rows), labels.split(rows), strict=True):
             logits = states @ head.T
             best, columns = ops.top_k(logits, top_k)
-            losses = ops.cross_entropy(logits, wanted)  # leaves its gradient in `logits`
+            losses = ops.cross_entropy(shift(logits, offsets), wanted)  # leaves its gradient in `logits`
             results.append((losses, best, columns, logits @ head))
         losses, best, columns, directions = (torch.cat(parts) for parts in zip(*results, strict=True))
         ctx.save_for_backward(directions)
@@ -36,7 +41,7 @@ class HeadLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return gradients[0][:, None] * ctx.saved_tensors[0], None, None, None, None
+        return gradients[0][:, None] * ctx.saved_tensors[0], *[None] * 5
 
 
 class HeadDivergence(torch.autograd.Function):
@@ -44,7 +49,15 @@ class HeadDivergence(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, teacher: Tensor, head: Tensor, labels: Tensor, kind: str, top_k: int, ops: Ops
+        ctx: Any,
+        hidden: Tensor,
+        teacher: Tensor,
+        head: Tensor,
+        labels: Tensor,
+        kind: str,
+        top_k: int,
+        ops: Ops,
+        offsets: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         """`teacher` is [N, H]. After `HeadLoss`'s results comes the cross-entropy [N], without a gradient."""
         results, rows = [], max(1, LOGITS_AT_ONCE // COPIES_FOR_DIVERGENCE // len(head))
@@ -52,7 +65,7 @@ class HeadDivergence(torch.autograd.Function):
         for states, theirs, wanted in zip(*chunks, strict=True):
             logits = states @ head.T
             best, columns = ops.top_k(logits, top_k)
-            log_q, log_p = widen(logits).log_softmax(-1), widen(theirs @ head.T).log_softmax(-1)
+            log_q, log_p = (shift(widen(x), offsets).log_softmax(-1) for x in (logits, theirs @ head.T))
             q, p = log_q.exp(), log_p.exp()
             if kind == "kl":
                 losses, gradient = (p * (log_p - log_q)).sum(-1), q - p
@@ -68,7 +81,11 @@ class HeadDivergence(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return gradients[0][:, None] * ctx.saved_tensors[0], None, None, None, None, None, None
+        return gradients[0][:, None] * ctx.saved_tensors[0], *[None] * 7
+
+
+def shift(logits: Tensor, offsets: Tensor | None) -> Tensor:
+    return logits if offsets is None else logits.add_(offsets)
 
 
 def decay_gamma(block_size: int, given: float | None) -> float:

@@ -20,6 +20,7 @@ from specdec.training.batches import PAST_THE_END, TrainingBatch
 from specdec.training.loss import HeadDivergence, HeadLoss, slot_weights
 from specdec.training.selector import DerivedSelector, FreeSelector
 from specdec.training.settings import TrainSettings
+from specdec.training.vocabulary import Softmax
 
 
 class Objective(nn.Module):
@@ -49,10 +50,8 @@ class Objective(nn.Module):
             if config.is_dflash2:
                 derived = DerivedSelector.new(self.embedding, config.selector_rank)
                 self.selector = FreeSelector(derived.tensors()) if settings.codebooks == "free" else derived
-            self.token_of_column = torch.tensor(vocabulary) if vocabulary else torch.arange(config.vocab_size)
-            self.column_of_token = torch.zeros(config.vocab_size, dtype=torch.int64)
-            self.column_of_token[self.token_of_column] = torch.arange(len(self.token_of_column))
-        self.head = decoder.lm_head.weight.data[self.token_of_column] if vocabulary else decoder.lm_head.weight.data
+        self.softmax = Softmax(decoder.lm_head.weight.data, vocabulary, samples=settings.vocabulary == "sampled")
+        self.head = self.softmax.head
         self.selects = config.is_dflash2
         self.context: Callable[[Tensor, Tensor], Tensor] = self.read_features
 
@@ -103,21 +102,21 @@ class Objective(nn.Module):
             return self.figures(batch)
 
     def figures(self, batch: TrainingBatch) -> dict[str, Tensor]:
-        settings = self.settings
+        settings, softmax = self.settings, self.softmax
         hidden = self.states(batch).flatten(0, 1)
         valid, tokens = batch.blocks[:, 1:] != PAST_THE_END, batch.blocks.clamp(min=0)
         previous, labels = tokens[:, :-1].flatten(), tokens[:, 1:].flatten()
         top_k = min(self.config.selector_top_k, len(self.head)) if self.selects else 1
-        wanted = self.column_of_token[labels]
+        wanted = softmax.column_of_token[labels]
         if settings.loss == "cross_entropy":
-            losses, scores, columns = HeadLoss.apply(hidden, self.head, wanted, top_k, self.ops)
+            losses, scores, columns = HeadLoss.apply(hidden, self.head, wanted, top_k, self.ops, softmax.offsets)
             surprise = losses
         else:
             losses, scores, columns, surprise = HeadDivergence.apply(
-                hidden, self.teacher_states(batch), self.head, wanted, settings.loss, top_k, self.ops
+                hidden, self.teacher_states(batch), self.head, wanted, settings.loss, top_k, self.ops, softmax.offsets
             )
         weights = slot_weights(settings.slot_weights, surprise.view_as(valid), valid, settings.decay_gamma).flatten()
-        candidates = self.token_of_column[columns]
+        candidates = softmax.token_of_column[columns]
         is_label = candidates == labels[:, None]
         figures = {"token_loss": (weights * losses).sum()}
         loss = figures["token_loss"]
@@ -139,6 +138,8 @@ class Objective(nn.Module):
         if not start.config.is_dflash2:
             tensors |= {name: tensor for name, tensor in self.drafter.state_dict().items() if "_conv." in name}
         load_weights(self.drafter, self.config.shape, tensors, start.name)
+        if start.vocabulary is None:  # it drafts from every token, and goes on doing so
+            self.vocabulary = None
         self.drafter.fc.weight /= self.channel_scales.flatten()
         if selector and self.settings.codebooks == "free":
             self.selector = FreeSelector(selector)

@@ -62,8 +62,7 @@ def regenerate(
             sample, prompt_ids, response = running.pop(index)
             if response is None:
                 reason = "loop" if is_loop(output.token_ids, is_page) else str(output.finish_reason)
-                text = target.frontend.decode(output.token_ids)
-                keep(response := Response(sample.id, sample.name, output.token_ids, text, reason))
+                keep(response := Response(sample.id, sample.name, output.token_ids, output.text, reason))
             strayed = sample.id in replayed and output.token_ids != response.token_ids
             if recorder is not None and is_trainable(response) and not strayed:
                 features = recorder.read(output).unflatten(1, (len(feature_layers), -1))

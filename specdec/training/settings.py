@@ -5,19 +5,21 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from specdec.drafters.config import DFLASH2_KEYS, FULL, SLIDING, DFlashConfig
-from specdec.errors import require, require_choice, require_positive
+from specdec.errors import SpecdecError, require, require_choice, require_positive
+from specdec.keys import PathText
 from specdec.layers.shape import LayerShape
 from specdec.targets.config import TargetConfig
 
-PLAIN_OBJECTIVE = {"loss": "cross_entropy", "slot_weights": "decay"}  # suits any target; what `auto` is outside a job
+# It suits any target, and is what `auto` means outside a job.
+PLAIN_OBJECTIVE = {"loss": "cross_entropy", "slot_weights": "decay", "vocabulary": "sampled"}
 
 
 @dataclass
 class DrafterSettings:
     kind: str
-    path: str | None
+    path: PathText | None
     full_head: bool
-    block_size: int
+    block_size: int | None  # None keeps that of the drafter at `path`
     layers: int
     sliding_layers: int
     sliding_window: int
@@ -35,7 +37,7 @@ class DrafterSettings:
     selector: bool
     selector_rank: int
     selector_top_k: int
-    code: str | None = None
+    code: PathText | None = None
     options: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -54,6 +56,8 @@ class DrafterSettings:
         require(0 <= self.sliding_layers <= self.layers, f"drafter.sliding_layers must be from 0 to {self.layers}.")
 
     def config(self, target: TargetConfig, unused_token: int) -> DFlashConfig:
+        if self.block_size is None:
+            raise SpecdecError("A new drafter needs a drafter.block_size: give 2 or more.")
         theirs = target.shape
         shape = LayerShape(
             hidden=theirs.hidden,
@@ -90,9 +94,8 @@ class DrafterSettings:
             "A trained DFlash2's convolution and selector cannot be switched off: train a new drafter without them.",
         )
         adding = self.kind == "dflash2" and not config.is_dflash2
-        return replace(
-            config, block_size=self.block_size, **{key: getattr(self, key) for key in DFLASH2_KEYS if adding}
-        )
+        block_size = config.block_size if self.block_size is None else self.block_size
+        return replace(config, block_size=block_size, **{key: getattr(self, key) for key in DFLASH2_KEYS if adding})
 
 
 def spread_layers(count: int, depth: int) -> list[int]:
@@ -127,7 +130,7 @@ class TrainSettings:
     selector_weight: float = 1.0
     codebooks: str = "derived"
     features: str = "memory"
-    features_dir: str | None = None
+    features_dir: PathText | None = None
     accumulation: int = 1
     activation_checkpointing: bool = False
     checkpoint_seconds: float = 300
@@ -146,7 +149,7 @@ class TrainSettings:
         require_choice("train.features", self.features, ("memory", "online", "disk"))
         require_choice("train.optimizer", self.optimizer, ("adamw", "muon"))
         require_choice("train.slot_weights", self.slot_weights, ("auto", "decay", "dpace"))
-        require_choice("train.vocabulary", self.vocabulary, ("seen", "full"))
+        require_choice("train.vocabulary", self.vocabulary, ("auto", "sampled", "seen", "full"))
         require_choice("train.dtype", self.dtype, ("fastest", "bfloat16", "float32"))
         for name in ("weight_decay", "selector_weight", "checkpoint_seconds"):
             require(getattr(self, name) >= 0, f"train.{name} is {getattr(self, name)}: give 0 or more.")

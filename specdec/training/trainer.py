@@ -21,10 +21,8 @@ from specdec.training.optimizers import learning_rate
 from specdec.training.ranks import Ranks, launched_with
 from specdec.training.settings import DrafterSettings, TrainSettings
 from specdec.training.update import Update
+from specdec.training.vocabulary import seen_tokens
 from specdec.training.zero import ZeroUpdate
-
-# Matrix kernels are several times slower on a head of odd size.
-VOCABULARY_MULTIPLE = 64
 
 
 class Trainer:
@@ -66,6 +64,7 @@ class Trainer:
         """Figures on the device, valid until the next step. Their sum over the ranks is the step's."""
         self.step += 1
         self.update.rate.fill_(learning_rate(self.step, self.settings))
+        self.objective.softmax.sample(self.step)
         batches = {lane: next(batches) for lane, batches in self.lanes.items()}
         self.tokens += sum(batch.tokens for batch in batches.values())
         if self.alone:
@@ -121,11 +120,10 @@ def new_objective(
     """For a new drafter, or one that goes on from the weights of `start`."""
     own = torch.from_numpy(np.stack([examples.in_responses, examples.anywhere])).int()
     in_responses, anywhere = ranks.sum(own).bool().numpy()
-    vocabulary = None
-    if settings.vocabulary == "seen":
-        # Tokenizers number their common tokens first, so those fill it up.
-        in_responses[np.flatnonzero(~in_responses)[: -in_responses.sum() % VOCABULARY_MULTIPLE]] = True
-        vocabulary = np.flatnonzero(in_responses).tolist()
+    if start is not None:
+        start.check_copies(target)
+        in_responses[start.vocabulary or []] = True
+    vocabulary = None if settings.vocabulary == "full" else seen_tokens(in_responses)
     unused_token = len(anywhere) - 1 - int(anywhere[::-1].argmin())
     config = drafter.config(target.config, unused_token) if start is None else drafter.adapt(start.config)
     scales = channel_scales(examples, (len(config.target_layer_ids), config.shape.hidden), target.device, ranks)

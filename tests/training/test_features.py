@@ -14,8 +14,6 @@ from tiny import save_target
 from tiny_hybrid import save_hybrid
 from tiny_vision import save_image_target, write_pdf
 
-from specdec.jobs import training_job
-from specdec.jobs.default_objective import chosen_objective
 from specdec.training import shards
 from specdec.training.examples import Example
 from specdec.training.online import FeatureReader
@@ -117,23 +115,3 @@ def test_given_responses_of_any_length_and_their_faults(specdec):
 def test_the_sweep_over_objectives_trains_six_different_drafters(specdec):
     assert specdec("train", "experiment=objectives", "train.steps=2", "data.max_train=2")[0] == 0
     assert len({curve(folder)[-1] for folder in Path("out").iterdir() if folder.is_dir()}) == 6
-
-
-@pytest.mark.parametrize(
-    ("given", "expected"),
-    [
-        ([], ("kl", "dpace")),
-        (["train.loss=cross_entropy"], ("cross_entropy", "decay")),
-        (["train.vocabulary=full"], ("cross_entropy", "decay")),
-    ],
-)
-def test_the_default_objective_follows_the_sweep_but_a_begun_run_keeps_its_own(given, expected, specdec, monkeypatch):
-    def objective(folder):
-        stored = json.loads(Path(folder, "drafter", "training.json").read_text())["made_with"]["train"]
-        return stored["loss"], stored["slot_weights"]
-
-    quick = ["train.steps=1", "data.max_train=2", *given]
-    assert specdec("train", *quick, "out=earlier")[0] == 0
-    monkeypatch.setattr(training_job, "chosen_objective", lambda job, on_gpu: chosen_objective(job, True))
-    assert specdec("train", *quick, "out=earlier")[0] == specdec("train", *quick)[0] == 0
-    assert (objective("earlier"), objective("out")) == (("cross_entropy", "decay"), expected)
