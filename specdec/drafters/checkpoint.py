@@ -1,5 +1,6 @@
 """Drafters on disk. We write the DFlash authors' layout, and read that of `speculators` too."""
 
+import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,6 +15,9 @@ from specdec.storage.hub import SMALL_FILES, WEIGHTS, find_folder, read_tensors
 from specdec.storage.tensors import write_tensors
 from specdec.targets.target import Target
 
+log = logging.getLogger(__name__)
+
+MASK_EMBEDDING_FILE = "mask_embedding.pt"  # where vLLM and SGLang find a trained embedding of the mask token
 VOCABULARY_FILE = "draft_vocabulary.json"
 VOCABULARY_VERSION = 1
 COPY_TOLERANCE = 0.01  # relative; BF16 rounds by less
@@ -58,6 +62,13 @@ class DrafterCheckpoint:
         folder = drafter_folder(name)
         raw = read_json(folder / "config.json")
         config = DFlashConfig.from_json(to_authors_json(raw, name) if is_speculators(raw) else raw, name)
+        require(
+            not (folder / MASK_EMBEDDING_FILE).exists(),
+            f"{name} has a {MASK_EMBEDDING_FILE}, which is not supported: use a drafter that was trained without one.",
+        )
+        if config.unknown:
+            keys = ", ".join(config.unknown)
+            log.warning("%s has %s in its dflash_config, which specdec does not know or apply.", name, keys)
         tensors = {key.replace("_codebook.weight", "_codebook"): tensor for key, tensor in read_tensors(folder)}
         require(
             all(torch.isfinite(tensor).all() for tensor in tensors.values()),
@@ -74,7 +85,7 @@ class DrafterCheckpoint:
 
 def drafter_folder(name: str | Path) -> Path:
     """`name` is a hub id, a drafter's folder, or the folder of the run that made it."""
-    folder = find_folder(name, SMALL_FILES + WEIGHTS)
+    folder = find_folder(name, [*SMALL_FILES, *WEIGHTS, MASK_EMBEDDING_FILE])
     return folder / "drafter" if not (folder / "config.json").exists() and (folder / "drafter").is_dir() else folder
 
 

@@ -1,11 +1,12 @@
 """A DFlash drafter's architecture, and the authors' config.json that holds it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from transformers import Qwen3Config
 
+from specdec.drafters.foreign_keys import MASK_KEYS, UNSUPPORTED, in_authors_terms, refuse_unsupported
 from specdec.errors import SpecdecError, first_line, require
 from specdec.layers.rotary import Rotary
 from specdec.layers.shape import LayerShape
@@ -15,6 +16,8 @@ from specdec.targets.config import TargetConfig
 FULL, SLIDING = "full_attention", "sliding_attention"
 DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 SCALE_KEYS = ("input_embedding_scale", "output_multiplier", "final_logit_softcapping")
+BLOCK_KEYS = ("block_size", "mask_token_id", "target_layer_ids")
+KNOWN_KEYS = {*BLOCK_KEYS, *DFLASH2_KEYS, *SCALE_KEYS, *MASK_KEYS, *UNSUPPORTED, "num_target_layers", "mask_token"}
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class DFlashConfig:
     input_embedding_scale: float | None = None
     output_multiplier: float | None = None
     final_logit_softcapping: float | None = None
+    unknown: dict[str, Any] = field(default_factory=dict)  # the rest of `dflash_config`, which is only passed on
 
     def __post_init__(self) -> None:
         ids, shape = self.target_layer_ids, self.shape
@@ -61,6 +65,17 @@ class DFlashConfig:
         """Whether the layer is causal inside the block, and its window."""
         sliding = self.layer_types[layer] == SLIDING
         return sliding if self.is_causal is None else self.is_causal, self.sliding_window if sliding else None
+
+    @property
+    def common_causality(self) -> bool | None:
+        """Whether the layers are causal inside the block, or None if only some are."""
+        causal = {self.mask_of(layer)[0] for layer in range(len(self.layer_types))}
+        return causal.pop() if len(causal) == 1 else None
+
+    @property
+    def overrides_masks(self) -> bool:
+        """Whether `is_causal` changes any layer's."""
+        return any(self.mask_of(layer)[0] != (kind == SLIDING) for layer, kind in enumerate(self.layer_types))
 
     def rotary(self) -> Rotary:
         dim, rope = self.shape.head_dim, dict(self.rope_parameters)
@@ -88,13 +103,13 @@ class DFlashConfig:
         )
 
     def to_json(self) -> dict[str, Any]:
-        nested = ["block_size", "mask_token_id", "target_layer_ids", *(DFLASH2_KEYS if self.is_dflash2 else ())]
+        nested = [*BLOCK_KEYS, *(DFLASH2_KEYS if self.is_dflash2 else ())]
         nested += [key for key in SCALE_KEYS if getattr(self, key) is not None]
-        causal = {self.mask_of(layer)[0] for layer in range(len(self.layer_types))}
+        for_vllm = {"causal": self.is_causal} if self.overrides_masks else {}  # 0.26 does not read is_causal
         return {
             "architectures": ["DFlash2DraftModel" if self.is_dflash2 else "DFlashDraftModel"],
             "model_type": "qwen3",
-            "dflash_config": {key: getattr(self, key) for key in nested},
+            "dflash_config": {key: getattr(self, key) for key in nested} | for_vllm | self.unknown,
             "num_target_layers": self.num_target_layers,
             "hidden_act": "silu",
             "hidden_size": self.shape.hidden,
@@ -111,11 +126,14 @@ class DFlashConfig:
             "rope_parameters": self.rope_parameters,
             "max_position_embeddings": self.max_positions,
             "vocab_size": self.vocab_size,
-        } | ({"is_causal": causal.pop()} if len(causal) == 1 else {})
+        } | ({} if self.common_causality is None else {"is_causal": self.common_causality})
 
     @classmethod
     def from_json(cls, raw: dict[str, Any], name: str | Path) -> "DFlashConfig":
-        own = {key: value for key, value in (raw | (raw.get("dflash_config") or {})).items() if value is not None}
+        nested = raw.get("dflash_config") or {}
+        require(isinstance(nested, dict), f"{name} has dflash_config {nested!r} in its config.json: give an object.")
+        raw = in_authors_terms(raw, name)
+        own = {key: value for key, value in (raw | nested).items() if value is not None}
         for key in ("target_layer_ids", "mask_token_id"):
             require(key in own, f"{name} has no {key} in its config.json: give a DFlash drafter, or add that key.")
         ids = own["target_layer_ids"]
@@ -131,6 +149,9 @@ class DFlashConfig:
             raise SpecdecError(f"{name} has a config.json that transformers refuses ({first_line(error)}).") from error
         require(qwen.hidden_act == "silu", f"{name} uses the activation {qwen.hidden_act!r}: only silu is supported.")
         rope: dict[str, Any] = dict(qwen.rope_parameters)
+        features = {"target_hidden_size": qwen.hidden_size, "eagle_aux_hidden_state_layer_ids": [i + 1 for i in ids]}
+        for keys in (raw, nested, rope):
+            refuse_unsupported(keys, name, rope_dim=qwen.head_dim, **features)
         second = "DFlash2DraftModel" in (raw.get("architectures") or ()) or "selector_rank" in own
         require(not second or own.keys() >= set(DFLASH2_KEYS), f"{name} is DFlash2: add {', '.join(DFLASH2_KEYS)}.")
         sizes = qwen.hidden_size, qwen.intermediate_size, qwen.num_attention_heads, qwen.num_key_value_heads
@@ -146,5 +167,6 @@ class DFlashConfig:
             num_target_layers=own.get("num_target_layers"),
             sliding_window=qwen.sliding_window,
             is_causal=raw.get("is_causal"),
+            unknown={key: value for key, value in nested.items() if key not in KNOWN_KEYS},
             **{key: own[key] for key in (*(DFLASH2_KEYS if second else ()), *SCALE_KEYS) if key in own},
         )

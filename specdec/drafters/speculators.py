@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specdec.drafters.config import DFLASH2_KEYS, FULL, SCALE_KEYS, SLIDING, DFlashConfig
+from specdec.drafters.config import DFLASH2_KEYS, FULL, SCALE_KEYS, DFlashConfig
+from specdec.drafters.foreign_keys import refuse_unsupported
 from specdec.errors import require
 from specdec.targets.config import TargetConfig
 
@@ -23,16 +24,13 @@ def to_authors_json(raw: dict[str, Any], name: str | Path) -> dict[str, Any]:
         raw.get(key) for key in ("speculators_model_type", "transformer_layer_config", "aux_hidden_state_layer_ids")
     )
     require(kind in ("dflash", "dflash2"), f"{name} is a {kind!r} speculator: only dflash and dflash2 are supported.")
-    require(
-        not raw.get("sample_from_anchor"),
-        f"{name} has sample_from_anchor, which is not supported: use a drafter that was trained without it.",
-    )
     require(isinstance(layers, dict), f"{name} has no transformer_layer_config in its config.json: add it.")
     require(
         isinstance(ids, list) and all(isinstance(layer, int) and layer > 0 for layer in ids),
         f"{name} has aux_hidden_state_layer_ids {ids!r} in its config.json: give a list of integers from 1.",
     )
     assert isinstance(layers, dict) and isinstance(ids, list)
+    refuse_unsupported(raw, name, target_hidden_size=layers.get("hidden_size"))
     own = {"block_size": raw.get("block_size", 8), "mask_token_id": raw.get("mask_token_id")}
     own |= {"target_layer_ids": [layer - 1 for layer in ids]}
     own |= {key: raw.get(key) for key in DFLASH2_KEYS if kind == "dflash2"}
@@ -56,6 +54,7 @@ def take_vocabulary(tensors: dict[str, Tensor], size: int, name: str | Path) -> 
 def check_expressible(config: DFlashConfig, name: object) -> None:
     fix = "which the speculators layout cannot hold: use export.layout=dflash."
     require(not (config.is_causal and FULL in config.layer_types), f"{name} has causal full layers, {fix}")
+    require(not config.unknown, f"{name} has {', '.join(config.unknown)} in its dflash_config, {fix}")
     for key in SCALE_KEYS:
         neutral = (None, 0) if key == "final_logit_softcapping" else (None, 1)
         require(getattr(config, key) in neutral, f"{name} has {key}, {fix}")
@@ -83,5 +82,6 @@ def to_speculators_json(config: DFlashConfig, target: TargetConfig) -> dict[str,
         "mask_token_id": config.mask_token_id,
         "draft_vocab_size": config.vocab_size,
         "sample_from_anchor": False,
-        "sliding_window_non_causal": config.is_causal is False and SLIDING in config.layer_types,
+        # vLLM takes this for the mask of every layer, and speculators only for that of the sliding ones.
+        "sliding_window_non_causal": config.common_causality is False,
     } | {key: getattr(config, key) for key in DFLASH2_KEYS if config.is_dflash2}

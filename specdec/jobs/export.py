@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from specdec.drafters.checkpoint import DrafterCheckpoint, drafter_folder
-from specdec.drafters.portability import check_tensors, find_cautions, find_faults, portable
+from specdec.drafters.portability import check_tensors, find_cautions, find_faults, portable, served_dtype
 from specdec.drafters.speculators import check_expressible, is_speculators, to_speculators_json
 from specdec.errors import require, require_choice
 from specdec.evaluation.evaluate import evaluate
@@ -15,7 +15,8 @@ from specdec.evaluation.summary import require_lossless
 from specdec.jobs.drafters import DrafterSource
 from specdec.jobs.evaluation import trained_path, unseen_samples
 from specdec.jobs.job import Job
-from specdec.jobs.model_card import launch_lines, model_card
+from specdec.jobs.launch_lines import launch_lines
+from specdec.jobs.model_card import model_card
 from specdec.jobs.provenance import Provenance
 from specdec.jobs.settings import Settings
 from specdec.storage.claim import claimed
@@ -58,7 +59,7 @@ def export(settings: ExportSettings) -> None:
 
 def check(job: Job, checkpoint: DrafterCheckpoint, source: Path) -> None:
     layout = "speculators" if is_speculators(read_json(source / "config.json")) else "dflash"
-    faults = list(find_faults(source, checkpoint))
+    faults = list(find_faults(source, checkpoint, served_dtype(job.frontend.config)))
     for finding in (*find_cautions(checkpoint, job.frontend, layout), *faults):
         log.warning("%s", finding)
     if checkpoint.vocabulary is not None and layout == "dflash":
@@ -70,7 +71,7 @@ def check(job: Job, checkpoint: DrafterCheckpoint, source: Path) -> None:
 def write(job: Job, checkpoint: DrafterCheckpoint, source: Path, options: ExportOptions) -> None:
     target, destination = job.frontend.config, job.out / "export" / options.layout
     check_replaceable(destination, job.settings.overwrite)
-    exported = portable(checkpoint, target.layers)
+    exported = portable(checkpoint, target.layers, served_dtype(target))
     if options.layout == "speculators":
         check_expressible(exported.config, checkpoint.name)
     if checkpoint.copies:  # they are left out, which is right only if they are the target's
@@ -85,16 +86,18 @@ def write(job: Job, checkpoint: DrafterCheckpoint, source: Path, options: Export
             write_json(folder / "config.json", to_speculators_json(exported.config, target) | {"dtype": dtype})
         if provenance := Provenance.read(source):
             provenance.save(folder)
-        record["measured"] = (
-            measure(job, DrafterCheckpoint.read(folder), checkpoint, source) if options.measure else None
-        )
+        written = DrafterCheckpoint.read(folder)
+        record["measured"] = measure(job, written, checkpoint, source) if options.measure else None
         write_json(folder / "export.json", record)
-        write_text(folder / "README.md", model_card(exported.config, record))
+        write_text(folder / "README.md", model_card(exported.config, target, record))
 
     for caution in cautions:
         log.warning("%s", caution)
-    print(f"Wrote {destination}. To serve it (these lines were not run):")
-    print(*launch_lines(target.name, str(destination.absolute()), exported.config.block_size, options.layout), sep="\n")
+    name = str(Path(target.name).expanduser())  # a shell leaves a quoted ~ as it is
+    notes, lines = launch_lines(exported.config, target, options.layout, name, str(destination.absolute()))
+    print(f"Wrote {destination}.", *notes, sep="\n")
+    if lines:
+        print("To serve it (these lines were not run):", *lines, sep="\n")
 
 
 def check_replaceable(folder: Path, overwrite: bool) -> None:
@@ -108,12 +111,13 @@ def measure(job: Job, exported: DrafterCheckpoint, original: DrafterCheckpoint, 
     encoded = list(job.encode(unseen_samples(job, source)))
     require(encoded, "None of the prompts to measure on could be read: see the lines above.")
     # With the engine's own batch size, the timed runs are those that acceptance needs anyway.
-    batch = min(job.engine.max_batch, len(encoded))
+    engine = job.engine_for([sample for sample, _ in encoded])
+    batch = min(engine.max_batch, len(encoded))
     settings = replace(job.settings.evaluate, batch_sizes=[batch], timed_prompts=len(encoded), transformers=False)
 
     def run(checkpoint: DrafterCheckpoint) -> dict[str, Any]:
         target, drafter = job.target(job.decoding_dtype), DrafterSource.of(checkpoint)
-        result = evaluate(target, drafter.new, encoded, job.params, job.engine, settings)
+        result = evaluate(target, drafter.new, encoded, job.params, engine, settings)
         require_lossless(result)
         return result
 
@@ -123,7 +127,7 @@ def measure(job: Job, exported: DrafterCheckpoint, original: DrafterCheckpoint, 
         subset = run(original)["acceptance_length"]
         print(f"With its own {len(original.vocabulary):,} tokens: {subset:.2f}")
         if subset > result["acceptance_interval"][1]:
-            log.warning("The full head costs acceptance: train on from this drafter with train.vocabulary=full.")
+            log.warning("The full head costs acceptance: train on from this drafter, with the default settings.")
     data = job.settings.data.path
     return {key: result[key] for key in (*FIGURES, "device", "dtype")} | {
         "acceptance_length_with_draft_vocabulary": subset,

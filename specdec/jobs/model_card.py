@@ -1,31 +1,19 @@
-"""The README.md of an export, and the lines that launch other engines with it."""
+"""The README.md of an export."""
 
-import json
 import shlex
 from pathlib import Path
 from typing import Any
 
 from specdec.drafters.config import DFlashConfig
+from specdec.jobs.launch_lines import launch_lines
+from specdec.targets.config import TargetConfig
 
 
-def launch_lines(target: str, drafter: str, block_size: int, layout: str) -> list[str]:
-    """vLLM counts the drafts, and SGLang the anchor too."""
-    if layout == "speculators":  # its config names the target and the number of drafts
-        return [shlex.join(["vllm", "serve", drafter])]
-    vllm = {"method": "dflash", "model": drafter, "num_speculative_tokens": block_size - 1}
-    sglang = ["--model-path", target, "--speculative-algorithm", "DFLASH", "--speculative-draft-model-path", drafter]
-    return [
-        shlex.join(["vllm", "serve", target, "--speculative-config", json.dumps(vllm)]),
-        shlex.join(
-            ["python", "-m", "sglang.launch_server", *sglang, "--speculative-num-draft-tokens", f"{block_size}"]
-        ),
-    ]
-
-
-def model_card(config: DFlashConfig, record: dict[str, Any]) -> str:
+def model_card(config: DFlashConfig, target_config: TargetConfig, record: dict[str, Any]) -> str:
     """`record` is the content of export.json."""
     target, kind = record["target"], "DFlash2" if config.is_dflash2 else "DFlash"
     base = [] if Path(target).expanduser().is_dir() else [f"base_model: {target}"]
+    notes, launches = launch_lines(config, target_config, record["layout"], target, "DRAFTER")
     lines = [
         *["---", *base, f"tags: [speculative-decoding, {kind.lower()}]", "---", ""],
         f"# {kind} drafter for {Path(target).name}",
@@ -37,10 +25,12 @@ def model_card(config: DFlashConfig, record: dict[str, Any]) -> str:
         "Put this folder or its hub id for `DRAFTER`. The export wrote these lines and did not run them.",
         "",
         "```sh",
-        *launch_lines(target, "DRAFTER", config.block_size, record["layout"]),
+        *launches,
         f'specdec generate target.path={shlex.quote(target)} drafter.path=DRAFTER prompt="Hello"',
         "```",
     ]
+    if notes:
+        lines += ["", *(f"- {note}" for note in notes)]
     if record["cautions"]:
         lines += ["", "## Cautions", "", *(f"- {caution}" for caution in record["cautions"])]
     return "\n".join(lines) + "\n"

@@ -113,7 +113,8 @@ class Study:
             require(any(s.id in ids for s, _ in encoded), "Too few prompts could be read: see the lines above.")
         stages, names = self.stages, [f"response {number} to {s.id}" for number, (s, _) in enumerate(encoded)]
         if missing := {number: prompt for number, (_, prompt) in enumerate(encoded) if names[number] not in stages}:
-            sized = replace(job.engine, max_batch=min(job.settings.regenerate.max_batch, len(missing)))
+            engine = job.engine_for([sample for sample, _ in encoded])
+            sized = replace(engine, max_batch=min(job.settings.regenerate.max_batch, len(missing)))
             for number, output in self.answer(Engine(self.target, None, sized), missing, "Answering"):
                 stages.append(Stage(names[number], output.token_ids))
         rows = [(sample.id, (prompt, stages[name].result)) for (sample, prompt), name in zip(encoded, names)]
@@ -237,7 +238,8 @@ class Study:
     def decode(self, label: str) -> dict[str, Any]:
         prompts, responses = zip(*self.held_out)
         drafter = self.job.new_drafter()
-        sized = replace(self.job.engine.steady(), max_batch=min(self.job.engine.max_batch, len(prompts)))
+        engine = self.job.engine_for(self.split[1][: self.job.settings.evaluate.prompts])
+        sized = replace(engine.steady(), max_batch=min(engine.max_batch, len(prompts)))
         answered = dict(self.answer(Engine(self.target, drafter, sized), dict(enumerate(prompts)), f"Decoding {label}"))
         outputs = [answered[number] for number in range(len(prompts))]
         text_of = self.target.frontend.decode

@@ -43,7 +43,7 @@ def drafting_settings(job: Job, path: str | Path | None) -> dict[str, Any]:
 def evaluation_settings(job: Job, samples: Sequence[Sample], path: str | Path | None) -> dict[str, Any]:
     """With all that timings depend on."""
     timing = {"device": describe_device(job.device), "backend": job.settings.target.backend}
-    timing |= {"engine": asdict(job.engine), "evaluate": asdict(job.settings.evaluate)}
+    timing |= {"engine": asdict(job.settings.engine), "evaluate": asdict(job.settings.evaluate)}
     return output_settings(job, samples) | drafting_settings(job, path) | timing
 
 
