@@ -10,6 +10,7 @@ from specdec.quant.recipe import rounded_plainly
 from specdec.quant.rounding import nvfp4_scale
 from specdec.quant.writing import write_checkpoint
 from specdec.targets.target import load_target
+from specdec.targets.weights import copy_small_files, read_weights
 
 
 def save_quantized(original, folder, formats=("fp8", "nvfp4", "bf16"), head=None, activations=True):
@@ -22,5 +23,7 @@ def save_quantized(original, folder, formats=("fp8", "nvfp4", "bf16"), head=None
             layers[name] = rounded_plainly(plain[name].weight, format, activations)
         if format == "nvfp4" and activations:
             layers[name] = RoundedLayer(layers[name].matrix, InputFormat(nvfp4_scale(torch.tensor(30.0))))
-    write_checkpoint(original, target.config.shape, layers, folder)
+    tensors = read_weights(target.config)
+    copy_small_files(target.config, folder, tied_head="lm_head.weight" not in tensors)
+    write_checkpoint(tensors, target.config.shape, layers, folder)
     return layers

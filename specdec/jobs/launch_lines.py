@@ -30,8 +30,8 @@ def launch_lines(
     config: DFlashConfig, target: TargetConfig, layout: str, target_name: str, drafter_name: str
 ) -> tuple[list[str], list[str]]:
     """The notes to read first, and the lines."""
-    if (target.folder / "adapter_config.json").exists():
-        return ["No line for vLLM or SGLang: they do not merge the target's adapter. Save a merged target first."], []
+    if target.adapter is not None:
+        return ["No line for vLLM or SGLang: the target has an adapter. Merge it with peft, and export for that."], []
     launches = [engine(config, target, layout, target_name, drafter_name) for engine in (vllm, sglang)]
     return [one.note for one in launches if one.note], [shlex.join(one.line) for one in launches if one.line]
 

@@ -18,6 +18,7 @@ from specdec.quant.writing import write_checkpoint
 from specdec.storage.claim import claimed
 from specdec.storage.files import read_json, remove, replacing_folder, write_json, writing
 from specdec.storage.journal import Stage, Stages
+from specdec.targets.weights import copy_small_files, read_weights
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,8 @@ def quantize(settings: QuantizeSettings) -> None:
         config, folder, path = job.frontend.config, job.out / "target", job.out / "quantization.json"
         require(not config.why_generic, f"{config.name} cannot be quantized, since {config.why_generic}: use another.")
         require(config.quantization is None, f"{config.name} is quantized already: give the original as target.path.")
-        is_inside = config.folder.resolve().is_relative_to(folder.resolve())
+        originals = filter(None, (config.folder, config.adapter))
+        is_inside = any(original.resolve().is_relative_to(folder.resolve()) for original in originals)
         require(not is_inside, f"{folder} is the original: choose another out=.")
         made_with, may_replace = quantization_settings(job, settings.quant), settings.overwrite
         if not may_replace and folder.exists() and path.exists() and read_json(path).get("made_with") == made_with:
@@ -74,7 +76,11 @@ def write_quantized(job: Job, quant: QuantSettings, stages: Stages) -> dict[str,
         layers = study.calibration.layers(formats | study.head)
         require(layers, "Every layer would stay as it is: choose a narrower format, or a tighter budget.")
         with replacing_folder(job.out / "target") as partial:
-            write_checkpoint(config.folder, config.shape, layers, partial)
+            tensors = read_weights(config)
+            with writing(job.out / "target"):
+                copy_small_files(config, partial, tied_head="lm_head.weight" not in tensors)
+            write_checkpoint(tensors, config.shape, layers, partial)
+            del tensors
             stages.append(Stage("checkpoint", None))  # from here on, target/ is this run's to replace
             with writing(stale := job.out / "quantization.json"):
                 stale.unlink(missing_ok=True)

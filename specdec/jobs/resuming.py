@@ -18,10 +18,10 @@ MODEL_FILES = ("*config.json", "tokenizer.*", "chat_template.*", "draft_vocabula
 
 def output_settings(job: Job, samples: Sequence[Sample]) -> dict[str, Any]:
     """All that the target's responses depend on. The drafter and the batch size are not among it."""
-    settings = job.settings
+    settings, config = job.settings, job.frontend.config
     target = {key: value for key, value in asdict(settings.target).items() if key not in ("path", "backend")}
     return {
-        "target_fingerprint": model_fingerprint(settings.target.path, job.frontend.config.folder),
+        "target_fingerprint": model_fingerprint(settings.target.path, config.folder, config.adapter),
         "target": target | {"dtype": str(job.decoding_dtype).removeprefix("torch.")},
         "sampling": asdict(job.params) | ({} if job.params.temperature else {"seed": None}),
         "engine": {"max_len": settings.engine.max_len},  # it cuts responses as max_tokens does
@@ -47,6 +47,6 @@ def evaluation_settings(job: Job, samples: Sequence[Sample], path: str | Path | 
     return output_settings(job, samples) | drafting_settings(job, path) | timing
 
 
-def model_fingerprint(name: str | Path, folder: Path) -> str:
-    files = sorted({path for pattern in MODEL_FILES for path in folder.glob(pattern)})
+def model_fingerprint(name: str | Path, *folders: Path | None) -> str:
+    files = [path for folder in folders if folder for pattern in MODEL_FILES for path in sorted(folder.glob(pattern))]
     return digest([fingerprint(name), *map(file_digest, files)])

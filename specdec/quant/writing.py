@@ -1,7 +1,6 @@
 """A compressed-tensors checkpoint: the original's files, with some of its weights replaced."""
 
 import re
-import shutil
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,16 +16,18 @@ from specdec.layers.shape import LayerShape
 from specdec.ops.formats import Quantized
 from specdec.quant.layers import HEAD, RoundedLayer
 from specdec.quant.schemes import Scheme, compressed_tensors_config
-from specdec.storage.files import read_json, write_json, writing
-from specdec.storage.hub import SMALL_FILES, read_tensors
+from specdec.storage.files import read_json, write_json
 from specdec.storage.tensors import write_tensors
 
 # Loaders give the decoder different names. This fits them all, and neither a vision tower nor Qwen3.5's `mtp`.
 DECODER = r"re:(.*\.)?(model|text_model|language_model)\."
 
 
-def write_checkpoint(original: Path, shape: LayerShape, layers: Mapping[str, RoundedLayer], folder: Path) -> None:
-    tensors, config = dict(read_tensors(original)), read_json(original / "config.json")
+def write_checkpoint(
+    tensors: dict[str, Tensor], shape: LayerShape, layers: Mapping[str, RoundedLayer], folder: Path
+) -> None:
+    """`folder` holds the original's small files already. Those of `tensors` that are replaced are taken out of it."""
+    config = read_json(folder / "config.json")
     prefix = decoder_prefix(tensors)
     if HEAD in layers:  # the embeddings stay as they are, so the two can no longer be one tensor
         head = tensors.pop(f"{HEAD}.weight", None)
@@ -50,11 +51,6 @@ def write_checkpoint(original: Path, shape: LayerShape, layers: Mapping[str, Rou
 
     plain = {key.removesuffix(".weight") for key, x in tensors.items() if key.endswith(".weight") and x.ndim == 2}
     ignored = sorted(plain | {HEAD} - layers.keys())
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        for path in {path for pattern in SMALL_FILES for path in original.glob(pattern)}:
-            if not path.name.endswith(".index.json"):
-                shutil.copyfile(path, folder / path.name)
     write_tensors(folder / "model.safetensors", tensors | written)
     write_json(folder / "config.json", config | {"quantization_config": compressed_tensors_config(targets, ignored)})
 

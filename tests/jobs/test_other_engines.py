@@ -166,3 +166,9 @@ def test_an_export_has_the_targets_type_and_keeps_unknown_keys(command, plain):
     assert raw["dtype"] == "bfloat16" and raw["dflash_config"]["num_anchors"] == 512
     expected = {name: tensor.bfloat16() for name, tensor in plain.tensors.items()}
     torch.testing.assert_close(load_file("out/export/dflash/model.safetensors"), expected, atol=0, rtol=0)
+
+
+def test_a_target_with_an_adapter_gets_no_line(plain, small_target):
+    target = replace(read_target_config(small_target), adapter=Path("adapter"))
+    notes, lines = launch_lines(plain.config, target, "dflash", "T", "D")
+    assert not lines and "Merge it" in notes[0]
