@@ -22,6 +22,8 @@ TOKEN_TABLE = re.compile(
     r"\.(embed_tokens|wte|embed_in|word_embeddings|lm_head|embed_out)"
     r"(\.token_adapter|\.base_layer|\.modules_to_save|\.original_module)*\.weight$"
 )
+# peft saves resized embeddings twice, and reads only one of the two.
+SECOND_COPY = re.compile(r"\.(modules_to_save|original_module|token_adapter)\.")
 
 
 def check_adapter(adapter: Path, name: object) -> None:
@@ -64,7 +66,8 @@ def merge_adapter(model: Any, adapter: Path, name: object) -> Any:
     except Exception as error:  # peft's checks share no base class
         raise SpecdecError(f"peft cannot merge the adapter in {name} ({first_line(error)}): check its base.") from error
     # peft only warns of these, and leaves the layers as they were.
-    for fault, keys in (("lacks", loading.missing_keys), ("has surplus", loading.unexpected_keys)):
+    surplus = [key for key in loading.unexpected_keys if not SECOND_COPY.search(key)]
+    for fault, keys in (("lacks", loading.missing_keys), ("has surplus", surplus)):
         require(not keys, f"The adapter in {name} {fault} tensors, such as {min(keys, default='')}: check its base.")
     table, head = model.get_input_embeddings(), model.get_output_embeddings()
     whole = not any(layer.weight[-1].isnan().any() for layer in (table, head))

@@ -77,7 +77,7 @@ def test_transformers_gets_our_weights_and_so_do_we(tmp_path, family):
     assert_same_weights(target, load_theirs(tmp_path / "new", images))
 
 
-def save_with_the_package(original, folder, presets, ignore=("lm_head",)):
+def save_with_the_package(original, folder, presets, ignore=("lm_head",), compress=True):
     """Each projection has its own global scale, and `up_proj` is eight times `gate_proj`."""
     model = AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32).requires_grad_(False)
     for layer in model.model.layers:
@@ -100,7 +100,8 @@ def save_with_the_package(original, folder, presets, ignore=("lm_head",)):
                 if hasattr(layer, key):
                     getattr(layer, key).fill_(value)
     compressor = ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
+    if compress:
+        compressor.compress_model(model)
     model.save_pretrained(folder)
     compressor.update_config(folder)
     return weights
@@ -181,6 +182,40 @@ def test_modelopt_names_and_inverts_the_scales(tmp_path, mixed, own_file):
     assert torch.equal(our_logits(load(altered(mixed, tmp_path, as_modelopt))), our_logits(load(mixed)))
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda t, c: c["quantization_config"].update(quantization_status="frozen"),
+        lambda t, c: c["quantization_config"].update(sparsity_config={"format": "dense", "sparsity_structure": "2:4"}),
+        lambda t, c: c.update(compression_config=c.pop("quantization_config")),
+        lambda t, c: t.update({f"{Q}.weight_zero_point": torch.zeros(64, 1)}),
+    ],
+    ids=["frozen", "dense", "older key", "zero points"],
+)
+def test_other_ways_to_store_the_same_weights(tmp_path, mixed, change):
+    assert torch.equal(our_logits(load(altered(mixed, tmp_path, change))), our_logits(load(mixed)))
+
+
+@pytest.mark.parametrize("preset", ["FP8_DYNAMIC", "FP8"])
+def test_frozen_weights_that_were_saved_unrounded_are_rounded_as_the_package_does(tmp_path, original, preset):
+    save_with_the_package(original, tmp_path / "compressed", {preset: ["Linear"]})
+    save_with_the_package(original, tmp_path / "saved", {preset: ["Linear"]}, compress=False)
+
+    def freeze(tensors, config):
+        assert tensors[f"{Q}.weight"].dtype == torch.float32
+        config["quantization_config"].update(quantization_status="frozen")
+
+    assert_same_weights(
+        load(altered(tmp_path / "saved", tmp_path / "frozen", freeze)), load_theirs(tmp_path / "compressed")
+    )
+
+
+def test_a_model_that_is_only_sparse_is_not_quantized(tmp_path, original):
+    own = {"quant_method": "compressed-tensors", "sparsity_config": {"format": "dense"}}
+    target = load(altered(original, tmp_path, lambda t, c: c.update(quantization_config=own)))
+    assert target.config.quantization is None and torch.equal(our_logits(target), our_logits(load(original)))
+
+
 Q, OUT, UP = (f"model.layers.0.{name}_proj" for name in ("self_attn.q", "self_attn.o", "mlp.up"))
 
 
@@ -205,6 +240,9 @@ def first_weights(config):
         (lambda t, c: first_weights(c).update(type="int"), "int8"),
         (lambda t, c: first_weights(c).pop("num_bits"), "damaged"),
         (lambda t, c: c["quantization_config"].update(transform_config={"a": 1}), "transform_config"),
+        (lambda t, c: c["quantization_config"].update(sparsity_config={"format": "sparse-bitmask"}), "sparse-bitmask"),
+        (lambda t, c: c["quantization_config"].update(quantization_status="initialized"), "calibrate it"),
+        (lambda t, c: t.update({f"{Q}.weight_zero_point": torch.ones(64, 1)}), "zero_point that is not 0"),
     ],
 )
 def test_faulty_scales_are_refused(tmp_path, mixed, change, message):

@@ -2,15 +2,19 @@
 
 import json
 import logging
+import shutil
 from random import Random
 
 import pytest
 import torch
+from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
 from tiny import save_target
 from transformers import AutoModelForCausalLM
 
 from specdec import Drafter, Engine, SamplingParams, SpecdecError
+from specdec.storage import hub
+from specdec.storage.hub import fingerprint
 from specdec.targets.config import read_target_config
 
 
@@ -104,6 +108,48 @@ def test_a_tied_weight_saved_as_the_head(tmp_path):
     tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
     save_file(tensors, folder / "model.safetensors")
     check_against_transformers(folder, source)
+
+
+def test_the_weights_are_those_that_transformers_would_choose(tmp_path):
+    older = AutoModelForCausalLM.from_pretrained(save_target(tmp_path / "older", seed=1))
+    older.save_pretrained(folder := tmp_path / "both", max_shard_size="20KB")
+    shutil.copy(save_target(tmp_path / "newer") / "model.safetensors", folder)
+    check_against_transformers(folder)
+    shutil.copy(tmp_path / "older/model.safetensors", folder / "named.safetensors")
+    before = fingerprint(folder)
+    edit_config(folder, transformers_weights="named.safetensors")
+    check_against_transformers(folder)
+    assert fingerprint(folder) != before
+
+
+def test_tensors_that_transformers_leaves_out_and_a_head_that_it_unties(tmp_path, caplog):
+    tensors = load_file(path := save_target(tmp_path, tie_word_embeddings=True) / "model.safetensors")
+    more = {"v_head.summary.weight": torch.ones(1, 32), "model.layers.0.self_attn.rotary_emb.cos_cached": torch.ones(4)}
+    save_file(tensors | more | {"lm_head.weight": tensors["model.embed_tokens.weight"].flip(0)}, path)
+    check_against_transformers(tmp_path)
+    assert "not used (1, such as v_head.summary.weight)" in caplog.text
+
+
+def test_named_templates_and_shards_of_any_name_come_from_the_hub(tmp_path, monkeypatch):
+    stored, fetched = save_target(tmp_path / "stored", tokenizer=True), tmp_path / "fetched"
+    keys = load_file((stored / "model.safetensors").rename(stored / "part-1.safetensors"))
+    index = {"weight_map": dict.fromkeys(keys, "part-1.safetensors")}
+    (stored / "model.safetensors.index.json").write_text(json.dumps(index))
+    for name in ("additional_chat_templates/tool_use.jinja", "onnx/config.json"):
+        (stored / name).parent.mkdir()
+        (stored / name).write_text("tools")
+
+    def download(name, allow_patterns, ignore_patterns, **_):
+        names = [str(path.relative_to(stored)) for path in stored.rglob("*.*")]
+        for name in filter_repo_objects(names, allow_patterns=allow_patterns, ignore_patterns=ignore_patterns):
+            (fetched / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(stored / name, fetched / name)
+        return fetched
+
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    frontend = Engine.from_pretrained("someone/model", device="cpu").target.frontend
+    assert frontend.template.sources["tool_use"] == "tools" and not (fetched / "onnx").exists()
+    assert frontend.config.source.name_or_path == "someone/model"  # by which transformers repairs some tokenizers
 
 
 @pytest.mark.parametrize(

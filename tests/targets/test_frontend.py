@@ -24,5 +24,5 @@ def test_each_kind_of_prompt_is_encoded_as_transformers_does(folder):
 
 
 def test_the_generation_config_and_the_tokenizer_both_name_eos(folder):
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [5, 6]}))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [5, 6, -1, 999]}))
     assert Frontend(read_target_config(folder)).eos_token_ids == {5, 6, 258}
