@@ -9,17 +9,17 @@ seed: 0
 device: auto  # auto, cpu, cuda or cuda:N
 hints: true  # generate drafts from a PDF page's text layer too, and evaluate measures that apart
 
-sampling:
+sampling:  # null: greedy and unpenalized, or with target.generation_config=apply what the checkpoint says
   max_tokens: null  # null: 4096 for pages, 512 for prompt=, and otherwise 80 on a CPU and 256 on a GPU
-  temperature: 0.0
-  top_p: 1.0
-  top_k: 0
-  min_p: 0.0
-  repetition_penalty: 1.0
+  temperature: null
+  top_p: null
+  top_k: null
+  min_p: null
+  repetition_penalty: null
   frequency_penalty: 0.0
   presence_penalty: 0.0
   seed: ${seed}
-  stop: []
+  stop: null
   stop_token_ids: []
   ignore_eos: false
 

@@ -3,3 +3,4 @@ dtype: auto  # of evaluation and generation; auto is bfloat16 on a GPU and float
 backend: auto  # auto, cuda, triton or reference
 fuse_quantization: true  # false rounds a quantized layer's input in a pass of its own, for comparison
 fp4_activations: null  # of NVFP4 layers; null: on Blackwell only; true emulates them elsewhere
+generation_config: ignore  # apply takes the checkpoint's own settings where you give none

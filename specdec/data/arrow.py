@@ -1,5 +1,6 @@
 """Rows of Parquet files and of the `datasets` library, as JSON would give them."""
 
+import json
 import math
 import re
 from collections.abc import Iterator
@@ -18,7 +19,8 @@ def parquet_rows(path: Path) -> Iterator[tuple[str, object]]:
             table = parquet.ParquetFile(file)
             reject_repeated_fields(table.schema_arrow.names)
             batches = (batch.to_pylist(maps_as_pydicts="strict") for batch in table.iter_batches(1024))
-            yield from _numbered(row for batch in batches for row in batch)
+            row_type = arrow.struct(table.schema_arrow)
+            yield from _numbered(_with_json_parsed(row, row_type) for batch in batches for row in batch)
     except SpecdecError as error:
         raise SpecdecError(f"{path}: {error}") from None
     except (OSError, KeyError, ValueError, arrow.ArrowException) as error:
@@ -61,6 +63,17 @@ def dataset_rows(path: Path, subset: str | None, split: str | None) -> Iterator[
         require(split in data, f"{path} has the splits {', '.join(data)}; choose one with data.split=")
         data = data[split]
     return _numbered(iter(data.to_list()))  # unlike iteration, this decodes no image or sound
+
+
+def _with_json_parsed(value: Any, kind: Any) -> Any:
+    """`datasets` stores messages that differ in their keys as Arrow's JSON type, which is read as strings."""
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads(value)
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_with_json_parsed(item, kind.value_type) for item in value]
+    if isinstance(value, dict) and hasattr(kind, "fields"):
+        return {field.name: _with_json_parsed(value[field.name], field.type) for field in kind.fields}
+    return value
 
 
 def _was_saved(folder: Path) -> bool:

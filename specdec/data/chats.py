@@ -1,6 +1,7 @@
 """Turns chats and tools in the layouts of OpenAI and ShareGPT into those that chat templates read."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from specdec.data.samples import REASONING_FIELDS, Message
@@ -14,6 +15,13 @@ ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
 }
+NULL_IS_A_VALUE = ("default", "const")  # in a JSON schema
+
+
+class JoinedTexts(str):
+    """A content of several text parts, on a line each: most chat templates take only strings."""
+
+    parts: list[dict[str, Any]]
 
 
 def read_chat(turns: list[dict[str, Any]]) -> tuple[list[Message], Message | None]:
@@ -48,11 +56,31 @@ def with_checked_calls(message: Message) -> Message:
     return message | {"tool_calls": calls}
 
 
+def in_parts(turns: list[Any], takes_parts: Callable[[str], bool]) -> list[Any]:
+    """For a template that joins a message's texts in its own way."""
+
+    def is_joined(turn: object) -> bool:
+        return isinstance(turn, dict) and isinstance(turn["content"], JoinedTexts) and takes_parts(turn["role"])
+
+    return [turn | {"content": turn["content"].parts} if is_joined(turn) else turn for turn in turns]
+
+
 def read_tools(value: object, name: str, messages: list[Message], is_sharegpt: bool) -> list[dict[str, Any]]:
     """OpenAI's older `functions`, and ShareGPT's tools, lack the wrapping that templates expect."""
     if is_sharegpt and messages[0]["role"] == "system" and "<tools>" in messages[0]["content"]:
         return []  # Hermes lists them in both places
-    return (_as_functions if is_sharegpt or name == "functions" else _objects)(value, f"'{name}'")
+    tools = (_as_functions if is_sharegpt or name == "functions" else _objects)(value, f"'{name}'")
+    return _without_nulls(tools)
+
+
+def _without_nulls(schema: Any) -> Any:
+    """A data set that is saved as JSON gives each tool the keys of all the others, as nulls."""
+    if isinstance(schema, list):
+        return [_without_nulls(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    kept = {key: item for key, item in schema.items() if item is not None or key in NULL_IS_A_VALUE}
+    return {key: item if key in NULL_IS_A_VALUE else _without_nulls(item) for key, item in kept.items()}
 
 
 def _message(role: str, fields: dict[str, Any]) -> Message:
@@ -74,9 +102,12 @@ def _content(content: Any) -> str | list[dict[str, Any]]:
         return content
     if not _are_parts(content):
         raise SpecdecError(f"a message's content is {show(content)}; give a string or a list of typed parts")
-    if all(part["type"] == "text" for part in content):
-        return "\n".join(text_of(part, "text") for part in content)  # text models' chat templates take only strings
-    return [_part(part) for part in content]
+    parts = [_part(part) for part in content]
+    if any(part["type"] != "text" for part in parts):
+        return parts
+    joined = JoinedTexts("\n".join(part["text"] for part in parts))
+    joined.parts = parts
+    return joined if len(parts) > 1 else str(joined)
 
 
 def _are_parts(content: object) -> bool:

@@ -1,6 +1,6 @@
 """The user's word on where a row's prompt and response are, and on what goes with every prompt."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -19,6 +19,7 @@ class Columns:
     response: str | None = None
     template: str | None = None
     variables: dict[str, Any] = field(default_factory=dict)  # for the chat template, where a row has none of that name
+    takes_parts: Callable[[str], bool] | None = None  # whether the chat template reads a role's content as a list
     template_names: tuple[str, ...] | None = None  # those that stand for fields, once the rows have been seen
 
     @cached_property

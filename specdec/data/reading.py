@@ -9,6 +9,7 @@ from pathlib import Path
 from specdec.data.arrow import dataset_rows, is_dataset
 from specdec.data.bad_rows import BadRows
 from specdec.data.chat_images import anchor_images
+from specdec.data.chats import in_parts
 from specdec.data.columns import Columns
 from specdec.data.documents import DOCUMENT_SUFFIXES, read_documents
 from specdec.data.prompt_files import PROMPT_SUFFIXES, Rows, format_of, read_rows
@@ -103,6 +104,8 @@ def _sample(row: object, name: str, where: str, folder: Path, columns: Columns, 
     prompt = columns.prompt_of(row)
     turns, content = anchor_images(prompt.turns, folder)
     bare = content if columns.template is None else anchor_images(columns.bare.prompt_of(row).turns, folder)[1]
+    if columns.takes_parts is not None:
+        turns, content = in_parts(turns, columns.takes_parts), in_parts(content, columns.takes_parts)
     unused.note(row, prompt, where)
     try:
         response, fault = columns.response_of(row), None

@@ -67,7 +67,7 @@ class TextSample(Sample):
 def extras_of(tools: list[dict[str, Any]], variables: dict[str, Any]) -> str:
     """What a chat template reads beside the messages. The tools keep their keys' order, since templates print it."""
     extras = {"tools": tools, "variables": dict(sorted(variables.items()))}
-    return json.dumps({name: value for name, value in extras.items() if value})
+    return json.dumps({name: value for name, value in extras.items() if value}) if tools or variables else NO_EXTRAS
 
 
 def with_extras(messages: Any, extras_json: str) -> Prompt:

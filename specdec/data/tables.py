@@ -13,6 +13,7 @@ from specdec.errors import SpecdecError
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"
+BLANK = f'{DELIMITERS}" \n'  # all that an empty row holds
 MAX_TITLE_LINES = 10
 
 
@@ -40,15 +41,16 @@ def table_rows(path: Path, text: str, prompt_names: tuple[str, ...], is_csv: boo
 
 def _find_header(path: Path, lines: list[str], prompt_names: tuple[str, ...]) -> tuple[int, str]:
     """The index of the first line that names a prompt column, and the delimiter that it uses."""
-    filled = [index for index, line in enumerate(lines) if line.strip(f"{DELIMITERS} \n")]
+    filled = [index for index, line in enumerate(lines) if line.strip(BLANK)]
     fix = f"use one of {', '.join(prompt_names)}, or set data.prompt_column="
     for count, index in enumerate(filled[: MAX_TITLE_LINES + 1]):
         # A lone column comes first: with no delimiter in the header, commas in the rows are punctuation.
-        for delimiter in NO_DELIMITER + DELIMITERS:
+        # But a tab is never white space, since a data frame's index has an empty name.
+        for delimiter in ("\t" if "\t" in lines[index] else NO_DELIMITER) + DELIMITERS:
             cells = _cells(lines[index], delimiter)
             if not any(field_name(cell) in prompt_names for cell in cells):
                 continue
-            set_off = index - 1 not in filled[:count]
+            set_off = index - 1 not in filled[:count] or (count == 1 and len(cells) == 1)
             if not cells[0].isdecimal() and all(_is_title(lines[at], lines[index], set_off) for at in filled[:count]):
                 return index, delimiter
             if count:
@@ -58,11 +60,12 @@ def _find_header(path: Path, lines: list[str], prompt_names: tuple[str, ...]) ->
 
 
 def _is_title(line: str, header: str, set_off: bool) -> bool:
-    """Narrower than the header, or a phrase that a blank row sets off from it. Any other line may be the header."""
+    """Narrower than the header, or a phrase that is a comment or stands apart. Any other may be the true header."""
     delimiters = set(header) & set(DELIMITERS)
     if delimiters and all(len(_cells(line, each)) < len(_cells(header, each)) for each in delimiters):
         return True
-    return set_off and not re.search(r"\t|[,;|]\S", line.rstrip(f"{DELIMITERS} \n"))
+    is_phrase = not re.search(r"\t|[,;|]\S", line.rstrip(BLANK))
+    return is_phrase and (set_off or line.startswith(("#", "sep=")))
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

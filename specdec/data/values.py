@@ -7,6 +7,8 @@ from typing import Any
 
 from specdec.errors import SpecdecError, require
 
+AS_UNICODE = json.JSONEncoder(ensure_ascii=False)
+
 
 @lru_cache(4096)
 def field_name(key: str) -> str:
@@ -54,7 +56,7 @@ def text_of(fields: dict[str, Any], name: str) -> str:
 
 def require_unicode(value: object, what: str) -> None:
     try:
-        json.dumps(value, ensure_ascii=False).encode()
+        AS_UNICODE.encode(value).encode()
     except UnicodeEncodeError:
         fault = "half of a \\u surrogate pair, or a byte that is no character in UTF-8"
         raise SpecdecError(f"the {what} has {fault}; remove it") from None

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -44,11 +44,11 @@ class Job:
         self.device = choose_device(settings.device)
         self.decoding_dtype = choose_dtype(settings.target.dtype, self.device)
         self.training_dtype = choose_dtype(settings.train.dtype, self.device)
+        self.frontend = Frontend(read_target_config(settings.target.path), settings.target.generation_config)
         bad_rows = BadRows(settings.data.skip_bad_rows)
         self.samples = self.read_samples(bad_rows)
         self.has_pages = any(sample.is_page for sample in self.samples)
-        self.params = SamplingParams(**vars(replace(settings.sampling, max_tokens=self.max_tokens())))
-        self.frontend = Frontend(read_target_config(settings.target.path))
+        self.params = self.sampling_params()
         self.check_target()
         config, engine = self.frontend.config, settings.engine
         self.context_limit = engine.context_limit(config) if engine.max_len else config.max_positions
@@ -63,16 +63,23 @@ class Job:
     def read_samples(self, bad_rows: BadRows) -> list[Sample]:
         prompt, data = self.settings.prompt, self.settings.data
         if prompt is None:
-            columns = Columns(data.prompt_column, data.response_column, data.template, data.chat_template_kwargs)
+            takes_parts = self.frontend.template.takes_parts if self.frontend.template else None
+            columns = Columns(
+                data.prompt_column, data.response_column, data.template, data.chat_template_kwargs, takes_parts
+            )
             path = data.path or DEFAULT_PROMPTS
             return read_samples(path, data.instruction, columns, data.subset, data.split, bad_rows)
         require(data.path is None, "Give prompt= or data.path=, not both. Pages take theirs from data.instruction=.")
         extras = extras_of([], data.chat_template_kwargs)
         return [TextSample.from_prompt([{"role": "user", "content": prompt}], "prompt", extras)]
 
+    def sampling_params(self) -> SamplingParams:
+        """Every field is given, so that the engine fills in none."""
+        ours = asdict(SamplingParams()) | {"max_tokens": self.max_tokens(), "stop": []}
+        given = {name: value for name, value in vars(self.settings.sampling).items() if value is not None}
+        return SamplingParams(**ours | dict(self.frontend.generation.defaults) | given)
+
     def max_tokens(self) -> int:
-        if (given := self.settings.sampling.max_tokens) is not None:
-            return given
         if self.has_pages:
             return TOKEN_CAP
         return TEXT_TOKENS[self.device.type] if self.settings.prompt is None else ONE_PROMPT_TOKENS

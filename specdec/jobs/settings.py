@@ -18,6 +18,7 @@ class TargetSettings:
     backend: str
     fuse_quantization: bool = True
     fp4_activations: bool | None = None
+    generation_config: str = "ignore"
 
     def execution(self) -> Execution:
         return Execution(self.fuse_quantization, self.fp4_activations)
@@ -50,15 +51,15 @@ class SamplingSettings:
     """SamplingParams in the types that a config can hold."""
 
     max_tokens: int | None
-    temperature: float
-    top_p: float
-    top_k: int
-    min_p: float
-    repetition_penalty: float
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    repetition_penalty: float | None
     frequency_penalty: float
     presence_penalty: float
     seed: int | None
-    stop: list[str]
+    stop: list[str] | None
     stop_token_ids: list[int]
     ignore_eos: bool
 

@@ -69,6 +69,14 @@ def test_parts_and_text_in_one_column():
     assert content(read_samples("mixed", split="train")) == as_json(rows)
 
 
+def test_parquet_columns_of_json_and_of_maps():
+    turns = pa.array([[json.dumps(turn) for turn in row["messages"]] for row in CHATS]).cast(pa.list_(pa.json_()))
+    variables = pa.array([{"enable_thinking": False}, None], pa.map_(pa.string(), pa.bool_()))
+    parquet.write_table(pa.table({"messages": turns, "chat_template_kwargs": variables}), "a.parquet")
+    rows = [CHATS[0] | {"chat_template_kwargs": {"enable_thinking": False}}, CHATS[1]]
+    assert content(read_samples("a.parquet")) == as_json(rows)
+
+
 def test_what_data_frames_leave_in_parquet():
     rest = {"day": date(2024, 1, 1), "blob": b"\xff", "answer": float("nan")}
     rows = [{"prompt": "é".encode(), **rest}, {}, {"prompt": b"b", **rest}]

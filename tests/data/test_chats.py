@@ -54,8 +54,8 @@ def read(tmp_path):
 
 
 def test_a_row_gives_the_prompt_that_transformers_renders(read, tmp_path):
-    frontend = Frontend(read_target_config(save_target(tmp_path / "target", tokenizer=True)))
-    frontend.tokenizer.chat_template = TEMPLATE
+    (save_target(tmp_path / "target", tokenizer=True) / "chat_template.jinja").write_text(TEMPLATE)
+    frontend = Frontend(read_target_config(tmp_path / "target"))
     messages = [*HI, turn("assistant", "", reasoning_content="Look it up.", tool_calls=[CALL]), turn("tool", "3")]
     sample = read({"messages": messages, "tools": TOOLS, "chat_template_kwargs": {"enable_thinking": False}})
     [(_, encoded)] = encode_samples([sample], frontend, 512)
@@ -121,6 +121,22 @@ def test_parquet_adds_no_nulls(tmp_path):
     parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
     prompts = [sample.prompt() for sample in read_samples(tmp_path / "a.parquet")]
     assert prompts == [Chat(CALLED, TOOLS, {"a": 1}), Chat(HI, other, {"b": False}), HI]
+
+
+def test_a_tool_loses_the_nulls_that_say_nothing(read):
+    tool = function("f", description=None, parameters={"properties": {"a": {"default": None}, "b": None}})
+    assert read({"prompt": "hi", "tools": [tool]}).prompt().tools == [
+        function("f", parameters={"properties": {"a": {"default": None}}})
+    ]
+
+
+def test_several_texts_stay_parts_only_for_a_template_that_reads_them(read):
+    parts = [{"type": "text", "text": text} for text in "ab"]
+    chat = [turn("system", parts), turn("user", parts[:1]), turn("user", parts)]
+    joined, kept = read(chat, takes_parts=lambda _: False), read(chat, takes_parts=lambda role: role == "user")
+    assert joined == read([turn("system", "a\nb"), turn("user", "a"), turn("user", "a\nb")])
+    assert kept.prompt() == [turn("system", "a\nb"), turn("user", "a"), turn("user", parts)]
+    assert kept.id != joined.id and kept.group == joined.group
 
 
 def test_a_rows_own_variables_win(read):

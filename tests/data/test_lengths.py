@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from pathlib import Path
 
 import pytest
@@ -70,6 +71,19 @@ def test_one_prompt_gets_the_variables(target):
     keys = f"target.path={target}", "prompt=hi", "+data.chat_template_kwargs.enable_thinking=false", "device=cpu"
     [sample] = Job(settings_of(*keys, command="generate")).samples
     assert sample.prompt() == Chat([{"role": "user", "content": "hi"}], variables={"enable_thinking": False})
+
+
+def test_a_given_key_wins_over_the_checkpoint_and_that_over_our_default(target, tmp_path):
+    own = shutil.copytree(target, tmp_path / "own")
+    (own / "generation_config.json").write_text('{"repetition_penalty": 1.5, "max_new_tokens": 7}')
+
+    def chosen(*keys):
+        params = Job(settings_of(f"target.path={own}", "prompt=hi", "device=cpu", *keys, command="generate")).params
+        return params.repetition_penalty, params.max_tokens
+
+    assert chosen() == (1.0, 512)
+    assert chosen("target.generation_config=apply") == (1.5, 7)
+    assert chosen("target.generation_config=apply", "sampling.repetition_penalty=1.0") == (1.0, 7)
 
 
 @pytest.mark.parametrize("last", ["long " * 999, "l" * 500, {"system": "Be brief", "prompt": "hi"}, [9999]])

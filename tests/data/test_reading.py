@@ -53,9 +53,13 @@ def test_encodings_and_line_ends_do_not_matter(read, name, encoding, newline):
         ("a.csv", 'sep=;\nID; Question ;\n1;Sort a list, fast;\n;;\n2;"Café; say ""hi""";\n'),
         ("a.CSV", "Our prompts, May\n,\n" + CSV),
         ("a.csv", "prompt\n" + "\n".join(TEXTS)),
+        ("a.csv", "Our prompts\nprompt\n" + "\n".join(TEXTS)),
+        ("a.csv", 'Our prompts\nMay\n""\nprompt\n' + "\n".join(TEXTS)),
+        ("a.csv", "sep=,\n# Exported in May\nprompt\n" + "\n".join(TEXTS)),
         ("a.csv", CSV.replace("\n2", "\n\ufeffid,prompt\n2")),
         ("a.tsv", f"text\tid\n{TEXTS[0]}\t1\n{TEXTS[1]}\n"),
         ("a.txt", f"id\tprompt\n1\t{TEXTS[0]}\n2\t{TEXTS[1]}\n"),
+        ("a.tsv", f"\tprompt\n0\t{TEXTS[0]}\n1\t{TEXTS[1]}\n"),  # with a data frame's index
         ("a.txt", "Prompt\n" + "\n".join(TEXTS)),
         ("a.json", JSONL),
         ("a.jsonl", CLEAN["a.json"]),
