@@ -38,12 +38,12 @@ train:
   warmup: 0.04  # the share of the steps over which the rate rises
   cooldown: 0.8  # and that over which it falls to nothing
   clip: 1.0
-  loss: auto  # cross_entropy, or the distance from the target's distribution: kl or total_variation
-  slot_weights: auto  # decay or dpace; auto is kl with dpace for text on a GPU, and otherwise cross_entropy with decay
+  loss: auto  # cross_entropy, kl or total_variation; auto is kl for text on a GPU, and otherwise cross_entropy
+  slot_weights: auto  # decay or dpace; auto is dpace for text on a GPU, and otherwise decay
   decay_gamma: null  # slot k weighs exp(-(k - 1) / gamma); null: 4, 5 and 7 for blocks of 8, 10 and 16
   selector_weight: 1.0  # of the selector's loss
   codebooks: derived  # the selector's are linear maps of the embeddings, or free
-  vocabulary: seen  # the softmax is over the tokens seen in the responses, or full
+  vocabulary: auto  # the softmax's: seen (in responses), sampled (and some others each step) or full; auto is sampled
   feature_dropout: 0.0
   features: memory  # memory, online (computed for each batch) or disk
   features_dir: null  # where features=disk caches them; null: features/ in `out`
