@@ -21,6 +21,7 @@ from specdec.targets.generic_config import generic_fields
 
 TEXT_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_5_text")
 IMAGE_FAMILIES = ("idefics3", "smolvlm", "qwen3_5")
+TOKENIZER_FILES = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", "*.model")
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 GENERATION_FILE = "generation_config.json"
 
@@ -50,11 +51,12 @@ class TargetConfig:
         return self.source.name_or_path
 
     @property
-    def processor_folder(self) -> Path:
-        return self.folder_with(*PROCESSOR_FILES) or self.folder
+    def tokenizer_folder(self) -> Path | None:
+        return first_with((self.adapter, self.folder), TOKENIZER_FILES)
 
-    def folder_with(self, *patterns: str) -> Path | None:
-        return first_with((self.adapter, self.folder), patterns)
+    @property
+    def processor_folder(self) -> Path:
+        return first_with((self.adapter,), PROCESSOR_FILES) or self.folder
 
     @property
     def layers(self) -> int:
@@ -87,6 +89,7 @@ def read_target_config(name: str | Path) -> TargetConfig:
         raise SpecdecError(f"{name} has a config.json that transformers refuses ({first_line(error)}).") from error
     source.name_or_path = base  # transformers repairs some tokenizers by their hub id
     text = source.get_text_config()
+    require(getattr(text, "is_causal", True), f"{name} has is_causal false, so it reads ahead: use a causal model.")
     if adapter is not None:
         check_adapter(adapter, name)
         require(not quantization, f"{name} holds an adapter for a quantized model: use the original as its base.")

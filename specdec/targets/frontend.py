@@ -19,8 +19,6 @@ from specdec.targets.messages import Chat, Message, is_list_of, normalized
 from specdec.targets.processor import lay_out_images, load_processor
 from specdec.targets.qwen_processor import QwenProcessor
 
-TOKENIZER_FILES = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", "*.model")
-
 # uint8 [3, H, W] each, in the order of the image tokens; stacked where the target gives them all one size
 Tiles = Tensor | list[Tensor]
 
@@ -44,7 +42,7 @@ class Frontend:
         self.processor: Any = None
         self.tokenizer: Any = None
         try:
-            if (folder := config.folder_with(*TOKENIZER_FILES)) or config.reads_images:
+            if (folder := config.tokenizer_folder) or config.reads_images:
                 source = config.source if folder == config.folder else None
                 self.tokenizer = AutoTokenizer.from_pretrained(
                     folder or config.folder, config=source, trust_remote_code=False
@@ -59,7 +57,8 @@ class Frontend:
             raise
         except Exception as error:  # the tokenizers package raises plain Exceptions
             raise SpecdecError(f"{config.name} has no usable tokenizer or processor ({first_line(error)}).") from error
-        if self.processor is not None:
+        # The processor's template comes before the tokenizer's, but an adapter's before its base's.
+        if self.processor is not None and (folder == config.processor_folder or not self.tokenizer.chat_template):
             self.tokenizer.chat_template = self.processor.chat_template
         has_template = self.tokenizer is not None and self.tokenizer.chat_template
         self.template = ChatTemplate(self.tokenizer, only_parts=config.reads_images) if has_template else None

@@ -1,6 +1,7 @@
 """A target with its weights loaded."""
 
 import logging
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,9 +24,9 @@ from specdec.targets.weights import read_weights
 
 log = logging.getLogger(__name__)
 
-DECODER_PREFIXES = ("model.text_model.", "model.language_model.", "model.")
+DECODER_PREFIX = re.compile(r"(model\.)?(text_model\.|language_model\.)?")  # AutoModel saves without `model.`
 DECODER_PARTS = ("embed_tokens.", "layers.", "norm.", "lm_head.")
-VISION_PREFIXES = ("model.vision_model.", "model.connector.", "model.visual.")
+VISION_PREFIXES = ("vision_model.", "connector.", "visual.")
 
 
 @dataclass
@@ -101,13 +102,13 @@ def sort_tensors(stored: dict[str, Tensor], name: str) -> tuple[dict[str, Tensor
     """The decoder's and the vision tower's under our names, and what came before `layers` in the stored ones."""
     tensors, vision_tensors, layers_prefix, others = {}, {}, "", []
     for key, tensor in stored.items():
-        prefix = next((prefix for prefix in DECODER_PREFIXES if key.startswith(prefix)), "")
-        if key.startswith(VISION_PREFIXES):
-            vision_tensors[key.removeprefix("model.")] = tensor
+        own = DECODER_PREFIX.sub("", key, count=1)
+        if own.startswith(VISION_PREFIXES):
+            vision_tensors[own] = tensor
         elif key.startswith("mtp.") or "rotary_emb." in key:
             continue  # Qwen3.5's own drafting head, and the angles of older checkpoints, which follow from the config
-        elif key.removeprefix(prefix).startswith(DECODER_PARTS):
-            tensors[key.removeprefix(prefix)], layers_prefix = tensor, prefix or layers_prefix
+        elif own.startswith(DECODER_PARTS):
+            tensors[own], layers_prefix = tensor, key.removesuffix(own) or layers_prefix
         else:
             others.append(key)
     if others:  # a value head, say, which transformers leaves out too

@@ -17,7 +17,7 @@ from specdec.errors import SpecdecError, first_line
 from specdec.storage.files import read_json, write_json
 from specdec.storage.hub import ADAPTER_CONFIG, SMALL_FILES, TEMPLATES, find_weights, read_tensors
 from specdec.targets.adapter import adapts_whole_model, merge_adapter
-from specdec.targets.config import IMAGE_FAMILIES, TargetConfig
+from specdec.targets.config import GENERATION_FILE, IMAGE_FAMILIES, PROCESSOR_FILES, TargetConfig
 from specdec.targets.qwen_import import import_qwen_for
 
 
@@ -33,7 +33,7 @@ def read_weights(config: TargetConfig, dtype: torch.dtype | str = "auto") -> dic
         del tensors["lm_head.weight"]
     if text_part:
         tensors = {key.replace("model.", "model.language_model.", 1): tensor for key, tensor in tensors.items()}
-        tensors |= {key: tensor for key, tensor in read_tensors(find_weights(config.base)) if ".visual." in key}
+        tensors |= {key: tensor for key, tensor in read_tensors(find_weights(config.base)) if "visual." in key}
     return tensors
 
 
@@ -87,7 +87,10 @@ def without_adapter(folder: Path) -> Iterator[Path]:
 def copy_small_files(config: TargetConfig, folder: Path, tied_head: bool) -> None:
     """The configs and the tokenizer, for a checkpoint in `folder` that holds what `read_weights` gave."""
     for source in filter(None, (config.folder, config.adapter)):
-        for path in {path for pattern in (*SMALL_FILES, TEMPLATES) for path in source.glob(pattern)}:
+        # Beside the adapter's tokenizer, leftovers of the base's would overrule its special tokens and its template.
+        replaced = source != config.adapter and config.tokenizer_folder not in (source, None)
+        patterns = (GENERATION_FILE, *PROCESSOR_FILES) if replaced else (*SMALL_FILES, TEMPLATES)
+        for path in {path for pattern in patterns for path in source.glob(pattern)}:
             if path.name != ADAPTER_CONFIG and not path.name.endswith(".index.json"):
                 (copy := folder / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, copy)

@@ -10,12 +10,14 @@ import torch
 from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
 from tiny import save_target
-from transformers import AutoModelForCausalLM
+from tiny_hybrid import save_hybrid
+from transformers import AutoModel, AutoModelForCausalLM
 
 from specdec import Drafter, Engine, SamplingParams, SpecdecError
 from specdec.storage import hub
 from specdec.storage.hub import fingerprint
 from specdec.targets.config import read_target_config
+from specdec.targets.target import load_target
 
 
 def rope(kind, **parameters):
@@ -130,6 +132,14 @@ def test_tensors_that_transformers_leaves_out_and_a_head_that_it_unties(tmp_path
     assert "not used (1, such as v_head.summary.weight)" in caplog.text
 
 
+def test_an_image_model_that_was_saved_without_its_head(tmp_path):
+    whole = save_hybrid(tmp_path / "whole", images=True, tie_word_embeddings=True)
+    AutoModel.from_pretrained(whole).save_pretrained(shutil.copytree(whole, tmp_path / "bare"))
+    ours, theirs = (load_target(tmp_path / name, "cpu") for name in ("bare", "whole"))
+    for part in ("decoder", "vision"):
+        torch.testing.assert_close(getattr(ours, part).state_dict(), getattr(theirs, part).state_dict())
+
+
 def test_named_templates_and_shards_of_any_name_come_from_the_hub(tmp_path, monkeypatch):
     stored, fetched = save_target(tmp_path / "stored", tokenizer=True), tmp_path / "fetched"
     keys = load_file((stored / "model.safetensors").rename(stored / "part-1.safetensors"))
@@ -157,6 +167,7 @@ def test_named_templates_and_shards_of_any_name_come_from_the_hub(tmp_path, monk
     [
         ({"model_type": "homemade"}, "remote code is never run"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        ({"is_causal": False}, "reads ahead"),
         ({"hidden_size": "wide"}, "transformers refuses"),
         ({"num_hidden_layers": 4}, "lacks tensors"),
         ({"num_hidden_layers": 2}, "surplus tensors"),
