@@ -84,7 +84,7 @@ def _without_nulls(schema: Any) -> Any:
 
 
 def _message(role: str, fields: dict[str, Any]) -> Message:
-    rest = {key: fields[key] for key in ("name", "tool_calls", "tool_call_id") if key in fields}
+    rest: Message = {key: fields[key] for key in ("name", "tool_calls", "tool_call_id") if key in fields}
     if "function_call" in fields and not rest.get("tool_calls"):
         rest["tool_calls"] = _as_functions(fields["function_call"], "'function_call'")
     for key in REASONING_FIELDS:

@@ -38,12 +38,12 @@ class Columns:
 
     def fitted(self, rows: Sequence[object]) -> Self:
         responses = RESPONSE_FIELDS if self.response is None else roots_of(self.response)
-        return replace(self, template_names=self.parsed and self.parsed.fitted(rows, responses).names)
+        return replace(self, template_names=self.parsed.fitted(rows, responses).names if self.parsed else None)
 
     @cached_property
     def bare(self) -> Self:
         """Without the template's own words, which make no new prompt of one that was trained on."""
-        return replace(self, template=self.parsed and self.parsed.bare_text)
+        return replace(self, template=self.parsed.bare_text if self.parsed else None)
 
     def request_in(self, row: object) -> object:
         """A line of OpenAI's batch files has it under `body`."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -75,7 +76,7 @@ class Job:
 
     def sampling_params(self) -> SamplingParams:
         """Every field is given, so that the engine fills in none."""
-        ours = asdict(SamplingParams()) | {"max_tokens": self.max_tokens(), "stop": []}
+        ours: dict[str, Any] = asdict(SamplingParams()) | {"max_tokens": self.max_tokens(), "stop": []}
         given = {name: value for name, value in vars(self.settings.sampling).items() if value is not None}
         return SamplingParams(**ours | dict(self.frontend.generation.defaults) | given)
 

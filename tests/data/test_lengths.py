@@ -12,7 +12,9 @@ from tiny import CHATML, save_target
 from specdec.data.bad_rows import BadRows
 from specdec.data.lengths import PromptLengths
 from specdec.data.samples import TextSample
+from specdec.engine.settings import EngineSettings
 from specdec.errors import SpecdecError
+from specdec.jobs import commands
 from specdec.jobs.job import Job
 from specdec.targets.config import read_target_config
 from specdec.targets.frontend import Frontend
@@ -112,3 +114,14 @@ def test_the_shortcut_agrees_with_encoding_every_row(target, monkeypatch):
     assert len(lengths.exact) < len({sample.id for sample in samples})
     for size in (1, 3, 10, 100):
         assert lengths.longest(some := draw.sample(fitting, size)) == max(exact[sample] for sample in some)
+
+
+def test_the_cache_is_sized_by_what_runs(settings, monkeypatch):
+    keys = "data.max_train=3", "evaluate.prompts=1", "evaluate.timed_prompts=1", "train.steps=1", "train.dtype=float32"
+    given = settings([*SHORT, "wide " * 80], *keys, "train.validate_every=1", "train.validation_prompts=1")
+    job = Job(given)
+    assert job.samples[-1] not in job.split[0] + job.split[1] and job.engine.max_len == 400 + 19 + 4
+    layout, sizes = EngineSettings.layout, []
+    monkeypatch.setattr(EngineSettings, "layout", lambda own, *rest: sizes.append(own.max_len) or layout(own, *rest))
+    commands.run(given)
+    assert len(sizes) >= 3 and max(sizes) < 64
