@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 # The arguments of apply_chat_template that concern the template, and not how its text is tokenized or returned.
 FOR_THE_TEMPLATE = {"tools", "documents", "chat_template"}
 ROLES = ("system", "user", "assistant", "tool")
-QUESTION = {"role": "user", "content": "?"}
+QUESTION: Message = {"role": "user", "content": "?"}
 
 
 @dataclass(frozen=True)
@@ -89,8 +89,9 @@ def probe(tokenizer: Any, source: str) -> Expectations:
 
     def reads_parts(role: str) -> bool:
         words = ("FIRSTPART", "LASTPART")
-        message = {"role": role, "content": [{"type": "text", "text": word} for word in words]}
-        text = rendered(*{"system": [message, QUESTION], "user": [message]}.get(role, [QUESTION, message]))
+        message: Message = {"role": role, "content": [{"type": "text", "text": word} for word in words]}
+        chats = {"system": [message, QUESTION], "user": [message]}
+        text = rendered(*chats.get(role, [QUESTION, message]))
         return all(word in text and f"'{word}'" not in text and f'"{word}"' not in text for word in words)
 
     def reads_call(content: str | None, as_text: bool) -> bool:

@@ -48,7 +48,7 @@ class TargetConfig:
     @property
     def base(self) -> str:
         """The hub id or folder that holds the weights. It is `name`, unless that is an adapter alone."""
-        return self.source.name_or_path
+        return str(self.source.name_or_path)
 
     @property
     def tokenizer_folder(self) -> Path | None:
