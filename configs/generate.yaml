@@ -9,6 +9,9 @@ defaults:
 
 prompt: null  # one user message, whose answer is printed
 
+engine:
+  draft: auto  # so that a drafter off its workload costs next to nothing
+
 hydra:
   help:
     header: "specdec generate: decode a prompt, a file of prompts, images or PDFs."

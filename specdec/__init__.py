@@ -9,11 +9,13 @@ if TYPE_CHECKING:
     from specdec.engine.output import Output
     from specdec.errors import SpecdecError
     from specdec.sampling.params import SamplingParams
+    from specdec.targets.messages import Chat
 
-__all__ = ["DraftInput", "Drafter", "Engine", "Output", "Proposal", "SamplingParams", "SpecdecError"]
+__all__ = ["Chat", "DraftInput", "Drafter", "Engine", "Output", "Proposal", "SamplingParams", "SpecdecError"]
 
 # Imported on first use, so that `specdec --help` does not wait for torch.
 _HOMES = {
+    "Chat": "targets.messages",
     "Drafter": "drafters.interface",
     "DraftInput": "drafters.interface",
     "Proposal": "drafters.interface",

@@ -7,26 +7,27 @@ from specdec.ops.batch import Batch
 
 
 class Backlog:
-    """What a drafter has not been told, since steps without a draft should not pay for it. It has room for a block."""
+    """The features of steps without a draft, which the drafter then observes together. It has room for a block."""
 
     def __init__(self, state: SlotState, drafter: Drafter, hidden: int) -> None:
         self.state, self.drafter, self.size, layout = state, drafter, drafter.block_size, state.layout
         with layout.device:
-            self.told = torch.zeros(layout.slots, dtype=torch.int64)  # the index of each slot's first token in it
+            self.observed = torch.zeros(layout.slots, dtype=torch.int64)  # the tokens that the drafter has seen
             self.features = torch.zeros(layout.slots, self.size, len(drafter.feature_layers) * hidden).to(layout.dtype)
+        self.begin()  # now, so that no step waits for its kernel to load
 
     def begin(self) -> None:
-        """Call it while the drafter knows everything, before the next `keep`."""
-        torch.maximum(self.told, self.state.lengths, out=self.told)  # a prompt's pass tells the drafter itself
+        """Call it while the drafter has observed everything, before the next `keep`."""
+        torch.maximum(self.observed, self.state.lengths, out=self.observed)  # a prompt is observed as it is read
 
     def keep(self, batch: Batch, features: Tensor) -> None:
         """Of a step with one token a row."""
         self.features[batch.slots, batch.starts % self.size] = features
 
-    def tell(self, slots: Tensor) -> None:
+    def feed_drafter(self, slots: Tensor) -> None:
         """The drafter observes a block, of which the tokens that it missed are then committed."""
         state = self.state
-        batch = state.ops.window(state.tables._replace(lengths=self.told), slots, self.size, None, None).batch
+        batch = state.ops.window(state.tables._replace(lengths=self.observed), slots, self.size, None, None).batch
         rows, indices = slots[:, None], batch.indices.view(-1, self.size)
         features = self.features[rows, indices % self.size].flatten(0, 1)
         self.drafter.observe(batch, state.tokens[rows, indices].flatten(), features)

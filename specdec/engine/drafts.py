@@ -1,7 +1,19 @@
-"""What a step drafts is an integer: one of these two, or from 2 on the number of nodes in a tree."""
+"""What a step verifies beside its anchor."""
 
-CHAIN, NO_DRAFT = 0, 1
+from typing import Literal, NamedTuple
 
 
-def width_of(draft: int, block_size: int) -> int:
-    return block_size if draft == CHAIN else draft
+class Draft(NamedTuple):
+    kind: Literal["none", "chain", "tree"]
+    nodes: int = 0  # of a tree, with the anchor
+
+    def width(self, block_size: int) -> int:
+        """The most tokens that the target reads in a row."""
+        return {"none": 1, "chain": block_size, "tree": self.nodes}[self.kind]
+
+
+NO_DRAFT, CHAIN = Draft("none"), Draft("chain")
+
+
+def tree_of(nodes: int) -> Draft:
+    return Draft("tree", nodes)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from copy import copy
 from itertools import count, islice, repeat
 from pathlib import Path
 from time import perf_counter
@@ -14,13 +13,13 @@ from specdec.drafters.checkpoint import DrafterCheckpoint
 from specdec.drafters.dflash_drafter import DFlashDrafter
 from specdec.drafters.interface import Drafter
 from specdec.engine.automatic import Automatic
-from specdec.engine.drafts import NO_DRAFT
+from specdec.engine.drafts import NO_DRAFT, Draft
 from specdec.engine.hints import Hints
 from specdec.engine.launchers import EagerLauncher, GraphLauncher
 from specdec.engine.output import Output
 from specdec.engine.readback import Readback
 from specdec.engine.request import Request
-from specdec.engine.runner import HintsAlone, NoDrafter, Runner
+from specdec.engine.runner import HintsAlone, NoDrafter, Runner, Step
 from specdec.engine.scheduler import Scheduler
 from specdec.engine.settings import EngineSettings
 from specdec.engine.text import TextStream
@@ -75,6 +74,7 @@ class Engine:
         backend: str = "auto",
         fuse_quantization: bool = True,
         fp4_activations: bool | None = None,
+        generation_config: str = "ignore",
         **settings: Any,
     ) -> "Engine":
         """`target` and `drafter` are hub ids or folders. `settings` are the other fields of `EngineSettings`."""
@@ -85,7 +85,8 @@ class Engine:
             checkpoint.config.check_fits(config, drafter)
             drafter = DFlashDrafter(checkpoint)
         execution = Execution(fuse_quantization, fp4_activations)
-        return cls(load_target(Frontend(config), device, dtype, backend, execution), drafter, engine_settings)
+        frontend = Frontend(config, generation_config)
+        return cls(load_target(frontend, device, dtype, backend, execution), drafter, engine_settings)
 
     def generate(
         self,
@@ -160,10 +161,10 @@ class Engine:
             logprobs is None or (type(logprobs) is int and 0 <= logprobs <= most),
             f"logprobs is {logprobs!r}: give a number of alternatives from 0 to {most}.",
         )
-        params = SamplingParams() if params is None else copy(params)
+        params = SamplingParams() if params is None else params
         require(isinstance(params, SamplingParams), "Sampling settings must be a specdec.SamplingParams.")
-        params.__post_init__()  # its fields may have been changed since it was made
         frontend = self.target.frontend
+        params = frontend.generation.fill(params)  # a checked copy
         encoded = frontend.encode(prompt)
         length, capacity = len(encoded.token_ids), (self._layout.pages - 1) * self._layout.page_size
         require(
@@ -183,7 +184,8 @@ class Engine:
         expected = frontend.encode_hint(encoded.hint if hint is None else hint)[: self.max_len]
         hinted = bool(expected) and self._takes_hints()
 
-        output = Output(next(self._ids), encoded.token_ids, TextStream(frontend, params.stop_strings))
+        text = TextStream(frontend, params.stop_strings, encoded, params.skip_special_tokens)
+        output = Output(next(self._ids), encoded.token_ids, text)
         mode = Mode(params.penalizes, params.truncates, logprobs is not None, hinted)
         request = Request(output, params, mode, budget, stop_ids, encoded.tiles, logprobs or 0, hint=expected)
         self._requests[output.request_id] = request
@@ -216,7 +218,7 @@ class Engine:
         self, params: SamplingParams | None = None, *, logprobs: int | None = None, hints: bool = False
     ) -> None:
         """Capture every batch size's graph for requests like `params` now, and not on first use."""
-        params = params or SamplingParams()
+        params = self.target.frontend.generation.fill(params or SamplingParams())
         mode = Mode(params.penalizes, params.truncates, logprobs is not None, hints and self._takes_hints())
         with self._on_device():
             if (draft := self._fixed_draft(mode)) is not None:
@@ -232,7 +234,7 @@ class Engine:
             self._runner.hints = Hints(self._runner.state, self._hint_tokens or room, self._hinted_chain)
         return self._runner.hints is not None
 
-    def _fixed_draft(self, mode: Mode) -> int | None:
+    def _fixed_draft(self, mode: Mode) -> Draft | None:
         """None leaves it to the automatic choice."""
         if isinstance(self._runner.drafter, HintsAlone) and not mode.hinted:
             return NO_DRAFT
@@ -242,8 +244,7 @@ class Engine:
         if (draft := self._fixed_draft(mode)) is None:
             assert self._automatic is not None
             return self._automatic(requests, mode)
-        step = self._launch([request.slot for request in requests], mode, draft)
-        return Readback(requests, step.result, step.drafts)
+        return Readback(requests, self._launch([request.slot for request in requests], mode, draft))
 
     def _prefill(self) -> list[Readback]:
         if admitted := self._scheduler.admit():
@@ -252,7 +253,7 @@ class Engine:
             return []
         ready = [request for request, _, end in chunks if end == len(request.prompt)]
         first_tokens = self._runner.prefill(chunks, len(ready), Mode.serving(r.mode for r in ready))
-        return [] if first_tokens is None else [Readback(ready, first_tokens)]
+        return [] if first_tokens is None else [Readback(ready, Step(first_tokens, drafts=0))]
 
     def _record(self, readbacks: list[Readback]) -> list[Output]:
         grown = []
@@ -260,7 +261,7 @@ class Engine:
             rows, now = readback.wait(), perf_counter()
             for request, row in rows:
                 if request.output.finish_reason is None:  # else it ended while this pass was under way
-                    request.record(row, readback.drafts, now)
+                    request.record(row, readback.step.drafts, now)
                     grown.append(request.output)
                     if request.output.finish_reason is not None:
                         self._release(request)

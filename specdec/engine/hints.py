@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from specdec.engine.drafts import Draft
 from specdec.engine.request import Request
 from specdec.engine.state import SlotState
 from specdec.hardware import upload
@@ -19,7 +20,7 @@ WORTH_A_ROW = -2.0  # and that from which a CPU verifies a guess
 class Hints:
     """The device's side of every request's hint, by slot."""
 
-    def __init__(self, state: SlotState, count: int, chain_becomes: int) -> None:
+    def __init__(self, state: SlotState, count: int, chain_becomes: Draft) -> None:
         """A step takes up to `count` guesses. One that would verify a chain takes the draft `chain_becomes`."""
         self.state, self.count, self.chain_becomes = state, count, chain_becomes
         self.tokens = torch.zeros_like(state.tokens, dtype=torch.int32)

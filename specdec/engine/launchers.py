@@ -4,110 +4,139 @@ import gc
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from specdec.engine.drafts import CHAIN, NO_DRAFT
+from specdec.engine.drafts import CHAIN, Draft
 from specdec.engine.runner import Runner, Step
 from specdec.hardware import upload
 from specdec.sampling.sampler import Mode
 
-CATCH_UP = -1  # in a draft's place: no step, but the pass that tells the drafter of its backlog
+Result = TypeVar("Result")
 
 
 class Launcher(ABC):
+    pads = False  # whether a batch is filled up with padding rows
+
     def __init__(self, runner: Runner, max_batch: int) -> None:
         self.runner, self.max_batch = runner, max_batch
 
     @abstractmethod
-    def __call__(self, slots: list[int], mode: Mode, draft: int) -> Step: ...
+    def __call__(self, slots: list[int], mode: Mode, draft: Draft) -> Step: ...
 
     @abstractmethod
-    def is_warm(self, bucket: int, mode: Mode, draft: int) -> bool:
+    def catch_up(self, slots: list[int]) -> None:
+        """The pass in which the drafter observes its backlog."""
+
+    @abstractmethod
+    def is_warm(self, rows: int, mode: Mode, draft: Draft) -> bool:
         """Whether such a step will take its usual time."""
 
-    def prepare(self, mode: Mode, drafts: Callable[[int], Sequence[int]]) -> None:  # noqa: B027
+    def prepare(self, mode: Mode, drafts: Callable[[int], Sequence[Draft]]) -> None:  # noqa: B027
         """Do now what would delay the first use of each bucket's `drafts`."""
 
     def bucket(self, rows: int) -> int:
         """Powers of two up to 16, then multiples of 16."""
         return min(self.max_batch, 1 << (rows - 1).bit_length() if rows <= 16 else -(-rows // 16) * 16)
 
-    def run(self, slots: Tensor, mode: Mode, draft: int) -> Step:
-        if draft != CATCH_UP:
-            return self.runner.step(slots, mode, draft)
-        if self.runner.backlog is not None:
-            self.runner.backlog.tell(slots)
-        return Step(slots[:, None], 0)
+    def batch_size(self, rows: int) -> int:
+        return self.bucket(rows) if self.pads else rows
+
+    def read_backlog(self, slots: Tensor) -> None:
+        assert self.runner.backlog is not None
+        self.runner.backlog.feed_drafter(slots)
 
 
 class EagerLauncher(Launcher):
     def __init__(self, runner: Runner, max_batch: int) -> None:
         super().__init__(runner, max_batch)
-        self.seen: set[tuple[int, Mode, int]] = set()
+        self.seen: set[tuple[int, Mode, Draft]] = set()
 
-    def __call__(self, slots: list[int], mode: Mode, draft: int) -> Step:
+    def __call__(self, slots: list[int], mode: Mode, draft: Draft) -> Step:
         self.seen.add((self.bucket(len(slots)), mode, draft))
-        return self.run(upload(slots, self.runner.state.device), mode, draft)
+        return self.runner.step(upload(slots, self.runner.state.device), mode, draft)
 
-    def is_warm(self, bucket: int, mode: Mode, draft: int) -> bool:
-        return self.runner.ops.backend == "reference" or (bucket, mode, draft) in self.seen  # else kernels may compile
+    def catch_up(self, slots: list[int]) -> None:
+        self.read_backlog(upload(slots, self.runner.state.device))
+
+    def is_warm(self, rows: int, mode: Mode, draft: Draft) -> bool:
+        """Kernels may compile on first use."""
+        return self.runner.ops.backend == "reference" or (self.bucket(rows), mode, draft) in self.seen
 
 
 class GraphLauncher(Launcher):
     """One graph per batch bucket, mode and draft, captured on first use. A result is valid until the next launch."""
+
+    pads = True
 
     def __init__(self, runner: Runner, max_batch: int) -> None:
         super().__init__(runner, max_batch)
         self.padding = runner.state.padding_slot
         self.slots = torch.full((max_batch,), self.padding, device=runner.state.device)
         self.uploaded: list[int] = []
-        self.graphs: dict[tuple[int, Mode, int], tuple[torch.cuda.CUDAGraph, Step]] = {}
+        self.graphs: dict[tuple[int, Mode, Draft], tuple[torch.cuda.CUDAGraph, Step]] = {}
+        self.catch_up_graphs: dict[int, torch.cuda.CUDAGraph] = {}
         self.pool = torch.cuda.graph_pool_handle()
         self.stream = torch.cuda.Stream(runner.state.device)
         torch.cuda.empty_cache()  # a capture cannot reclaim the idle memory that earlier work left reserved
 
-    def __call__(self, slots: list[int], mode: Mode, draft: int) -> Step:
-        rows, key = len(slots), self.key(self.bucket(len(slots)), mode, draft)
-        graph, step = self.graphs.get(key) or self.capture(*key)
-        if slots != self.uploaded:
-            self.slots.copy_(upload(slots + [self.padding] * (self.max_batch - rows), self.slots.device))
-            self.uploaded = slots
-        graph.replay()
+    def __call__(self, slots: list[int], mode: Mode, draft: Draft) -> Step:
+        rows = len(slots)
+        graph, step = self.step_graph(self.bucket(rows), mode, draft)
+        self.replay(graph, slots)
         return Step(step.result[:rows], step.drafts, None if step.reach is None else step.reach[:rows])
 
-    def is_warm(self, bucket: int, mode: Mode, draft: int) -> bool:
-        return self.key(bucket, mode, draft) in self.graphs
+    def catch_up(self, slots: list[int]) -> None:
+        self.replay(self.catch_up_graph(self.bucket(len(slots))), slots)
 
-    def key(self, bucket: int, mode: Mode, draft: int) -> tuple[int, Mode, int]:
-        """Steps that do the same share a graph."""
-        same = CHAIN if draft > NO_DRAFT and self.runner.lacks_scores else draft
-        return bucket, Mode() if draft == CATCH_UP else mode, same
+    def is_warm(self, rows: int, mode: Mode, draft: Draft) -> bool:
+        return self.key(self.bucket(rows), mode, draft) in self.graphs
 
-    def prepare(self, mode: Mode, drafts: Callable[[int], Sequence[int]]) -> None:
+    def prepare(self, mode: Mode, drafts: Callable[[int], Sequence[Draft]]) -> None:
         # The largest first, so that the others fit in its memory.
         for bucket in dict.fromkeys(map(self.bucket, range(self.max_batch, 0, -1))):
-            own = drafts(bucket)
-            for draft in [*reversed(own), *([CATCH_UP] if own and self.runner.backlog else [])]:
-                if not self.is_warm(bucket, mode, draft):
-                    self.capture(*self.key(bucket, mode, draft))
+            for draft in reversed(wanted := drafts(bucket)):
+                self.step_graph(bucket, mode, draft)
+            if wanted and self.runner.backlog is not None:
+                self.catch_up_graph(bucket)
 
-    def capture(self, rows: int, mode: Mode, draft: int) -> tuple[torch.cuda.CUDAGraph, Step]:
+    def key(self, bucket: int, mode: Mode, draft: Draft) -> tuple[int, Mode, Draft]:
+        """Steps that do the same share a graph."""
+        return bucket, mode, CHAIN if draft.kind == "tree" and self.runner.lacks_scores else draft
+
+    def step_graph(self, bucket: int, mode: Mode, draft: Draft) -> tuple[torch.cuda.CUDAGraph, Step]:
+        if (found := self.graphs.get(self.key(bucket, mode, draft))) is None:
+            found = self.capture(bucket, lambda slots: self.runner.step(slots, mode, draft))
+            self.graphs[self.key(bucket, mode, draft)] = found  # the capture may have shown that scores are lacking
+        return found
+
+    def catch_up_graph(self, bucket: int) -> torch.cuda.CUDAGraph:
+        if bucket not in self.catch_up_graphs:
+            self.catch_up_graphs[bucket], _ = self.capture(bucket, self.read_backlog)
+        return self.catch_up_graphs[bucket]
+
+    def replay(self, graph: torch.cuda.CUDAGraph, slots: list[int]) -> None:
+        if slots != self.uploaded:
+            self.slots.copy_(upload(slots + [self.padding] * (self.max_batch - len(slots)), self.slots.device))
+            self.uploaded = slots
+        graph.replay()
+
+    def capture(self, rows: int, run: Callable[[Tensor], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
         # A first run compiles the kernels. It uses padding rows, so that no request advances.
         self.slots.fill_(self.padding)
         self.uploaded = []
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         self.stream.wait_stream(current)
         with torch.cuda.stream(self.stream), ExitStack() as on_exit:
-            self.run(self.slots[:rows], mode, draft)
+            run(self.slots[:rows])
             if gc.isenabled():
                 gc.disable()  # freeing another engine's graph in the middle would void the capture
                 on_exit.callback(gc.enable)
             graph.capture_begin(self.pool, capture_error_mode="thread_local")
             on_exit.callback(graph.capture_end)
-            step = self.run(self.slots[:rows], mode, draft)
+            result = run(self.slots[:rows])
         current.wait_stream(self.stream)
         graph.replay()  # the first one is slow, as it uploads the graph
-        self.graphs[self.key(rows, mode, draft)] = graph, step
-        return graph, step
+        return graph, result

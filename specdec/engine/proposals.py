@@ -41,7 +41,7 @@ def checked_scores(proposal: Proposal | None, block: Window) -> tuple[Tensor, Te
 
 
 def usable_scores(proposal: Proposal | None, block: Window) -> tuple[Tensor, Tensor] | tuple[None, None]:
-    """For an engine that was asked for chains, which a request's hint must not end over scores that no tree takes."""
+    """For an engine that was not asked for trees, which must not fail over scores that no tree takes."""
     try:
         return checked_scores(proposal, block)
     except SpecdecError:

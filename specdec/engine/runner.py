@@ -9,7 +9,7 @@ from torch import Tensor
 from specdec.cache.pages import CacheLayout
 from specdec.drafters.interface import Drafter, DraftInput
 from specdec.engine.backlog import Backlog
-from specdec.engine.drafts import CHAIN, NO_DRAFT
+from specdec.engine.drafts import CHAIN, NO_DRAFT, Draft
 from specdec.engine.hints import Hints
 from specdec.engine.positions import ShiftedSlotState
 from specdec.engine.proposals import checked_drafts, checked_scores, usable_scores
@@ -21,6 +21,7 @@ from specdec.hardware import upload
 from specdec.ops.step import Window
 from specdec.ops.tree import Growth, Tree
 from specdec.sampling.logprobs import append_logprobs
+from specdec.sampling.rules import Rules, RuleTables
 from specdec.sampling.sampler import Mode, Sampler
 from specdec.targets.qwen_vision import QwenVisionTower
 from specdec.targets.target import Target
@@ -53,12 +54,14 @@ class HintsAlone(NoDrafter):
 
 class Runner:
     def __init__(self, target: Target, drafter: Drafter, layout: CacheLayout, pauses: bool = False) -> None:
-        """With `pauses`, steps of NO_DRAFT leave the drafter out, until the backlog tells it of them."""
+        """With `pauses`, steps of NO_DRAFT leave the drafter out, and go into a backlog for it."""
         self.decoder, self.vision, self.drafter, self.ops = target.decoder, target.vision, drafter, target.decoder.ops
         self.claim = drafter._claim = object()
         drafter.attach(target, layout)
         self.cache = self.decoder.new_cache(layout)
-        self.sampler, vocab_size = Sampler(layout.slots, layout.device, self.ops), target.config.vocab_size
+        rules, vocab_size = target.frontend.generation.rules, target.config.vocab_size
+        tables = None if rules == Rules() else RuleTables(rules, vocab_size, layout.device)
+        self.sampler = Sampler(layout.slots, layout.device, self.ops, tables)
         if isinstance(self.vision, QwenVisionTower):
             self.state: SlotState = ShiftedSlotState(layout, vocab_size, self.sampler, self.vision)
         else:
@@ -74,7 +77,7 @@ class Runner:
             "This engine's drafter now serves a newer engine: give each engine its own drafter object.",
         )
 
-    def step(self, slots: Tensor, mode: Mode, draft: int = CHAIN) -> Step:
+    def step(self, slots: Tensor, mode: Mode, draft: Draft = CHAIN) -> Step:
         """Draft, verify, accept and commit for the requests in slots [R]."""
         window, tree, chain = self.propose(slots, draft, self.hints if mode.hinted and draft != NO_DRAFT else None)
         batch, tokens, path = window.batch, window.tokens, None
@@ -96,16 +99,16 @@ class Runner:
             self.drafter.commit(window.batch, result[:, 0])
         return Step(result, batch.width - 1, None if path is None else path.reach)
 
-    def propose(self, slots: Tensor, draft: int, hints: Hints | None) -> tuple[Window, Tree | None, Tensor | None]:
+    def propose(self, slots: Tensor, draft: Draft, hints: Hints | None) -> tuple[Window, Tree | None, Tensor | None]:
         """The window to verify. If that is a tree, also its shape and the drafter's own chain."""
         state, drafter = self.state, self.drafter
         block = state.window(slots, 1 if draft == NO_DRAFT else drafter.block_size)
         request = DraftInput(block.batch, block.anchors, state.tokens, block.temperature, block.seeds, bool(hints))
         proposal = drafter.propose(request) if block.batch.width > 1 else None
         chain = None if proposal is None else checked_drafts(proposal, block)
-        nodes = hints.chain_becomes if hints and draft == CHAIN else draft
-        if nodes not in (NO_DRAFT, CHAIN):
-            candidates, scores = (usable_scores if draft == CHAIN else checked_scores)(proposal, block)
+        if nodes := (hints.chain_becomes if hints and draft == CHAIN else draft).nodes:
+            asked_for_trees = draft != CHAIN and self.backlog is None
+            candidates, scores = (checked_scores if asked_for_trees else usable_scores)(proposal, block)
             if candidates is not None:
                 hint = hints.branch(block, nodes - 1) if hints else None
                 tree = self.ops.grow_tree(block, candidates, scores, hint, nodes, self.growth)
@@ -138,7 +141,7 @@ class Runner:
         if self.hints is not None:
             self.hints.admit(slots, requests)
         if self.backlog is not None:
-            self.backlog.told[slots] = self.sampler.prompt_lengths[slots]
+            self.backlog.observed[slots] = self.sampler.prompt_lengths[slots]
         for request in requests:
             self.drafter.reset(request.slot)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from specdec.cache.pages import CacheLayout
 from specdec.cache.recurrent import RECURRENT_CACHES
 from specdec.drafters.interface import Drafter
-from specdec.engine.drafts import CHAIN, NO_DRAFT, width_of
+from specdec.engine.drafts import CHAIN, NO_DRAFT, Draft, tree_of
 from specdec.engine.runner import HintsAlone
 from specdec.errors import require, require_choice
 from specdec.hardware import free_bytes
@@ -87,10 +87,10 @@ class EngineSettings:
             return f"The recurrent_cache {self.recurrent_cache} cannot verify trees: use replay, or chains."
         return None
 
-    def hinted_chain(self, target: TargetConfig, drafter: Drafter) -> int:
+    def hinted_chain(self, target: TargetConfig, drafter: Drafter) -> Draft:
         """The draft in place of a chain once there are hints. A tree of the same width holds guesses of both kinds."""
         fits = self.draft == "chain" and not self.why_no_trees(target) and drafter.block_size <= MAX_NODES
-        return drafter.block_size if fits else CHAIN
+        return tree_of(drafter.block_size) if fits and drafter.block_size > 1 else CHAIN
 
     def tree_sizes(self, target: TargetConfig) -> list[int]:
         """The automatic choice does without trees where there can be none, unless their size is given."""
@@ -103,7 +103,7 @@ class EngineSettings:
         require(nodes <= most, f"A hybrid target verifies trees of up to {most} nodes, not {nodes}: lower tree_nodes.")
         return [size for size in SMALLER_TREES if size < nodes and self.draft == "auto"] + [nodes]
 
-    def drafts(self, target: TargetConfig, drafter: Drafter) -> list[int]:
+    def drafts(self, target: TargetConfig, drafter: Drafter) -> list[Draft]:
         """What steps may draft, the narrowest first."""
         if drafter.block_size == 1:
             return [NO_DRAFT]
@@ -111,8 +111,9 @@ class EngineSettings:
             fits = drafter.block_size <= MAX_WINDOW or not target.is_hybrid
             require(fits, f"A hybrid target verifies up to {MAX_WINDOW - 1} guesses: lower hint_tokens.")
             return [NO_DRAFT, CHAIN] if self.draft == "auto" else [CHAIN]
-        drafts = {"chain": [CHAIN], "tree": [], "auto": [NO_DRAFT, CHAIN]}[self.draft] + self.tree_sizes(target)
-        return sorted(drafts, key=lambda draft: width_of(draft, drafter.block_size))
+        drafts = {"chain": [CHAIN], "tree": [], "auto": [NO_DRAFT, CHAIN]}[self.draft]
+        drafts += map(tree_of, self.tree_sizes(target))
+        return sorted(drafts, key=lambda draft: draft.width(drafter.block_size))
 
     def context_limit(self, target: TargetConfig) -> int:
         if self.max_len is None:
@@ -125,7 +126,7 @@ class EngineSettings:
         return self.max_len
 
     def layout(self, target: Target, drafter: Drafter, max_len: int) -> CacheLayout:
-        window = max(drafter.block_size, *self.drafts(target.config, drafter))
+        window = max(drafter.block_size, *(draft.nodes for draft in self.drafts(target.config, drafter)))
         pages_per_slot = -(-(max_len + window) // self.page_size)
         # One more slot and one more page take the padding rows.
         sizes = self.max_batch + 1, 1, self.page_size, pages_per_slot
@@ -146,4 +147,6 @@ class EngineSettings:
         else:
             pages = -(-self.cache_tokens // self.page_size)
         require(0 < pages <= fitting, f"Memory is free for a cache of {fitting * self.page_size} tokens: ask for less.")
+        if self.draft == "auto":  # its trees must not take the room of a request that fits with the chain
+            pages = min(pages + -(-(window - drafter.block_size) // self.page_size), fitting)
         return replace(layout, pages=layout.pages + pages)

@@ -20,6 +20,7 @@ from specdec.engine.output import Output
 from specdec.engine.settings import EngineSettings
 from specdec.errors import require, require_positive
 from specdec.evaluation.shapes import random_checkpoint
+from specdec.keys import PathText
 from specdec.sampling.params import SamplingParams
 from specdec.sampling.sampler import Mode
 from specdec.targets.config import read_target_config
@@ -32,9 +33,9 @@ AUTOMATIC = ("auto", "auto, random weights")
 
 @dataclass
 class DraftsSettings:
-    target: str
-    drafter: str | None
-    data: str | None
+    target: PathText
+    drafter: PathText | None
+    data: PathText | None
     prompts: int
     batch_sizes: list[int]
     tree_sizes: list[int]

@@ -20,6 +20,7 @@ from specdec.errors import require, require_choice, require_positive
 from specdec.evaluation.forcing import with_forced_acceptance
 from specdec.evaluation.shapes import drafter_config, random_drafter, random_target
 from specdec.hardware import choose_dtype, synchronize
+from specdec.keys import PathText
 from specdec.quant.layers import FORMATS, Execution
 from specdec.quant.recipe import Recipe, apply_recipe
 from specdec.sampling.params import SamplingParams
@@ -43,7 +44,7 @@ class Setup:
 
 @dataclass
 class StandardSettings:
-    shape: str
+    shape: PathText
     dtype: str
     batch_sizes: list[int]
     prompt_tokens: int

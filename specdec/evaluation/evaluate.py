@@ -17,6 +17,7 @@ from specdec.evaluation.acceptance import measure_acceptance
 from specdec.evaluation.differences import Pair, find_differences
 from specdec.evaluation.timing import decode, speed_of, transformers_speed
 from specdec.hardware import describe_device
+from specdec.keys import PathText
 from specdec.sampling.params import SamplingParams
 from specdec.targets.frontend import EncodedPrompt
 from specdec.targets.target import Target
@@ -32,8 +33,8 @@ class EvaluateSettings:
     batch_sizes: list[int]
     timed_prompts: int
     transformers: bool
-    original: str | None = None
-    held_out_from: str | None = None
+    original: PathText | None = None
+    held_out_from: PathText | None = None
 
     def __post_init__(self) -> None:
         require_positive("evaluate", self, "prompts", "timed_prompts")

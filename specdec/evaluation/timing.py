@@ -14,6 +14,7 @@ from specdec.sampling.params import SamplingParams
 from specdec.targets.frontend import EncodedPrompt
 from specdec.targets.qwen_import import import_qwen_for
 from specdec.targets.target import Target
+from specdec.targets.weights import read_model
 
 
 @dataclass
@@ -52,10 +53,14 @@ def transformers_speed(target: Target, prompt: EncodedPrompt, tokens: int = 64) 
     if target.config.is_hybrid:
         import_qwen_for(target.device)
     loader = AutoModelForImageTextToText if target.config.reads_images else AutoModelForCausalLM
-    # Newer releases would fetch kernels from the hub, and those are remote code.
-    model = loader.from_pretrained(
-        target.config.folder, dtype=target.dtype, use_safetensors=True, use_kernels=False
-    ).to(target.device)
+    if target.config.adapter is None:
+        # Newer releases would fetch kernels from the hub, and those are remote code.
+        folder = target.config.folder
+        model = loader.from_pretrained(folder, dtype=target.dtype, use_safetensors=True, use_kernels=False)
+    else:
+        model = read_model(target.config, target.dtype, target.config.reads_images)
+        model.set_attn_implementation("sdpa")
+    model.to(target.device)
     ids = torch.tensor([prompt.token_ids], device=target.device)  # a decode step costs the same without the image
 
     def seconds(count: int) -> float:

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from specdec import Engine, SamplingParams
 from specdec.drafters.checkpoint import DrafterCheckpoint
 from specdec.drafters.dflash_drafter import DFlashDrafter
-from specdec.engine.drafts import CHAIN, NO_DRAFT
+from specdec.engine.drafts import CHAIN, NO_DRAFT, tree_of
 from specdec.ops.table import Ops, load_ops
 from specdec.sampling.sampler import Mode
 
@@ -55,7 +55,7 @@ class HostReads(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("kind", ["dflash", "dflash2"])
-@pytest.mark.parametrize("draft", [CHAIN, NO_DRAFT, 16])
+@pytest.mark.parametrize("draft", [CHAIN, NO_DRAFT, tree_of(16)])
 def test_between_its_ops_a_step_never_reads_the_device(tmp_path, folder, kind, draft, monkeypatch):
     def unwatched(op):
         def call(*args):
@@ -71,7 +71,7 @@ def test_between_its_ops_a_step_never_reads_the_device(tmp_path, folder, kind, d
     slots = torch.full((2,), runner.state.padding_slot)
     with HostReads() as reads:
         result = runner.step(slots, Mode(penalize=True, truncate=True, logprobs=True), draft).result
-        runner.backlog.tell(slots)
+        runner.backlog.feed_drafter(slots)
         assert reads.found == []
         assert int(result[:, 0].max()) == 0
         assert reads.found

@@ -75,7 +75,8 @@ def test_hints_change_only_the_steps(models, target, drafter, settings):
 @pytest.mark.parametrize(("drafter", "settings"), [("none", {"hint_tokens": 7}), ("dflash", {"tree_nodes": 16})])
 def test_hints_under_the_automatic_choice(models, drafter, settings, monkeypatch):
     random = Random(0)
-    monkeypatch.setattr(Chooser, "choose", lambda _, bucket, drafts: random.choice(drafts))
+    monkeypatch.setattr(Chooser, "choose", lambda _, batch_size, drafts, *rest: random.choice(drafts))
+    monkeypatch.setattr(Chooser, "has_baselines", False)  # so that every step chooses
     model, order = models("hybrid"), [6, 5, 4, 3, 2, 1, 0]  # steps without a hint come before and after
     engine, hints = build(model, drafter, draft="auto", max_batch=2, **settings), hints_for(model.answers)
     prompts, params, hints = ([items[index] for index in [*order, 6]] for items in (PROMPTS, PARAMS, hints))

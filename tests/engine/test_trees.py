@@ -14,8 +14,9 @@ from specdec import Drafter, Engine, Proposal, SamplingParams, SpecdecError
 from specdec.drafters.checkpoint import DrafterCheckpoint
 from specdec.drafters.dflash_drafter import DFlashDrafter
 from specdec.drafters.small_model import ModelDrafter
+from specdec.engine.automatic import Automatic
 from specdec.engine.chooser import Chooser
-from specdec.engine.drafts import CHAIN, NO_DRAFT
+from specdec.engine.drafts import CHAIN, NO_DRAFT, tree_of
 from specdec.engine.recorder import FeatureRecorder
 from specdec.engine.settings import EngineSettings
 from specdec.targets.target import load_target
@@ -90,7 +91,8 @@ def acceptance(outputs):
 
 
 def choose_from(monkeypatch, choose):
-    monkeypatch.setattr(Chooser, "choose", lambda self, bucket, drafts: choose(drafts))
+    monkeypatch.setattr(Chooser, "choose", lambda self, batch_size, drafts, *_: choose(drafts))
+    monkeypatch.setattr(Chooser, "has_baselines", False)  # so that every step chooses
 
 
 def poison(cache):
@@ -130,7 +132,7 @@ def test_a_drafter_that_was_left_out_drafts_as_if_it_had_not_been(models, tmp_pa
         choose_from(monkeypatch, lambda _, order=order: next(order))
         poison(drafter.cache)
         if not pauses:  # then it is told of each step at once
-            engine._runner.backlog = None
+            engine._runner.backlog, engine._automatic.update_drafter = None, lambda *_: None
         outputs, _ = decode(engine, model.prompts)
         assert_same(outputs, model.answers)
         proposals.append([(output.step_lengths, output.refused_ids) for output in outputs])
@@ -141,13 +143,13 @@ def test_a_drafter_that_was_left_out_drafts_as_if_it_had_not_been(models, tmp_pa
 
 def test_a_tree_tells_what_smaller_drafts_would_have_kept(models, monkeypatch):
     model, told = models("dense"), {}
-    monkeypatch.setattr(Chooser, "record", lambda self, bucket, draft, seconds, kept: told.setdefault(draft, kept))
-    for draft in (64, 32, 16, 8, CHAIN):
+    for draft in (*map(tree_of, (64, 32, 16, 8)), CHAIN):
+        monkeypatch.setattr(Chooser, "record_tokens", lambda _, rows, kept, draft=draft: told.setdefault(draft, kept))
         choose_from(monkeypatch, lambda _, draft=draft: draft)
         engine = build(model, BranchingDrafter(model.answers, 12), draft="auto", prefill_tokens=99, max_batch=4)
         engine.generate(model.prompts, [replace(params, max_tokens=14) for params in PARAMS])
-    assert told[64] == {draft: kept[draft] for draft, kept in told.items()}
-    assert len(set(told[64].values())) >= 3
+    assert told[tree_of(64)] == {draft: kept[draft] for draft, kept in told.items()}
+    assert len(set(told[tree_of(64)].values())) >= 3
 
 
 @pytest.mark.parametrize("kind", ["dflash", "dflash2"])
@@ -187,6 +189,28 @@ def test_scores_of_a_wrong_shape_are_refused(models, candidates, scores, message
     drafter.propose = lambda _: proposal
     with pytest.raises(SpecdecError, match=message):
         build(models("dense"), drafter, draft="tree").generate([[1]], PARAMS[0])
+
+
+def test_the_automatic_choice_runs_whatever_a_chain_does(models, monkeypatch):
+    """It is the default of commands, so neither its trees' width nor their need of scores may refuse a request."""
+    model, drafter, params = models("dense"), Silent(), replace(PARAMS[0], max_tokens=59)
+    drafter.block_size = 4
+    scores = torch.zeros(1, 3, 256)
+    drafter.propose = lambda _: Proposal(torch.zeros(1, 3).long(), scores.long(), scores)
+    choose_from(monkeypatch, lambda drafts: drafts[-1])
+    (output,) = build(model, drafter, draft="auto", cache_tokens=64).generate(model.prompts[:1], params)
+    assert output.token_ids == model.answers[0].token_ids[:59] and set(output.step_drafts) == {3}
+
+
+def test_a_batch_that_stays_padded_as_it_shrinks_gives_the_same_tokens(model, monkeypatch):
+    random, sizes = Random(0), []
+    choose_from(monkeypatch, lambda drafts: random.choice([NO_DRAFT] * 12 + drafts[:3]))
+    monkeypatch.setattr(Automatic, "stays_oversized", lambda self, needed, mode: needed < self.batch_size)
+    engine = build(model, BranchingDrafter(model.answers), draft="auto")
+    step = engine._runner.step
+    engine._runner.step = lambda slots, *rest: sizes.append(len(slots)) or step(slots, *rest)
+    assert_same(decode(engine, model.prompts)[0], model.answers)
+    assert sizes[-1] == 3
 
 
 def test_what_cannot_verify_trees_is_named(models, tmp_path):
@@ -243,12 +267,12 @@ def test_after_warming_up_the_automatic_choice_captures_nothing_and_never_waits(
     drafter = save_drafter(tmp_path, model.folder, "dflash2", selector_top_k=16)
     engine = Engine.from_pretrained(model.folder, drafter, "cuda", "float32", draft="auto", tree_nodes=16, **SIZES)
     engine.warm_up(params)
-    graphs = set(engine._launch.graphs)
+    graphs = {*engine._launch.graphs, *engine._launch.catch_up_graphs}
     engine.generate(model.prompts, replace(params, max_tokens=2))
     torch.cuda.set_sync_debug_mode("error")
     try:
         outputs = engine.generate(model.prompts, params)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert set(engine._launch.graphs) == graphs
+    assert {*engine._launch.graphs, *engine._launch.catch_up_graphs} == graphs
     assert [o.token_ids for o in outputs] == [o.token_ids for o in build(model, None).generate(model.prompts, params)]
