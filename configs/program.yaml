@@ -7,11 +7,12 @@ defaults:
 hydra:
   output_subdir: null
   run:
-    dir: ${out}
+    dir: ${hydra_folder:${out},${hydra.output_subdir},${hydra.job.chdir}}
   sweep:
-    dir: ${out}
+    dir: ${home:${out}}
     subdir: ${job_name:${hydra.job.override_dirname}}
   job:
+    name: ${hydra.job.config_name}
     config:
       override_dirname:
         exclude_keys: [out, overwrite]

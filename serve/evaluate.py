@@ -1,20 +1,8 @@
 """specdec evaluate: measure a drafter's acceptance, speed and losslessness."""
 
-import hydra
-from omegaconf import DictConfig
+import sys
 
-from specdec.overrides.resolvers import register_resolvers
-
-
-@hydra.main(config_path="../configs", config_name="evaluate", version_base="1.3")
-def main(config: DictConfig) -> None:
-    # Imported here so that --help and a mistyped key do not wait for torch.
-    from specdec.jobs import commands
-    from specdec.overrides.conversion import start_job
-
-    commands.evaluate(start_job(config))
-
+from specdec.cli import main
 
 if __name__ == "__main__":
-    register_resolvers()
-    main()
+    sys.exit(main(["evaluate", *sys.argv[1:]]))

@@ -1,62 +1,102 @@
-"""The `specdec` command: picks an entry program and runs it."""
+"""The `specdec` command: picks a program, runs it, and gives its exit status."""
 
 import os
-import runpy
 import sys
+from dataclasses import dataclass
 from difflib import get_close_matches
 from importlib.metadata import version
 from pathlib import Path
 
 from specdec.errors import SpecdecError
+from specdec.storage.files import NO_ROOM, write_failure
+
+
+@dataclass
+class Program:
+    summary: str
+    file: str  # which runs it too, and has the name of its config
+    job: str  # a function in specdec.jobs
+    settings: str = "Settings"  # the dataclass that it takes, by its name in the same module
+    folder_key: str | None = None  # the list that plain words go into
+
 
 COMMANDS = {
-    "run": ("train/run.py", "regenerate, train and evaluate in one go: the main job"),
-    "regenerate": ("train/regenerate.py", "have the target answer the prompts"),
-    "train": ("train/train.py", "train a drafter"),
-    "evaluate": ("serve/evaluate.py", "measure acceptance, speed and losslessness"),
-    "generate": ("serve/generate.py", "decode prompts"),
-    "export": ("train/export.py", "write or check a drafter for another engine"),
-    "quantize": ("serve/quantize.py", "calibrate and write a mixed-precision checkpoint"),
-    "bench": ("serve/bench.py", "time the engine and its kernels"),
-    "serve": ("serve/serve.py", "answer OpenAI's API over HTTP"),
-    "report": ("serve/report.py", "write one HTML page from one or more runs"),
+    "run": Program("regenerate, train and evaluate in one go: the main job", "train/run.py", "commands:run"),
+    "regenerate": Program("have the target answer the prompts", "train/regenerate.py", "commands:regenerate"),
+    "train": Program("train a drafter", "train/train.py", "commands:train"),
+    "evaluate": Program("measure acceptance, speed and losslessness", "serve/evaluate.py", "commands:evaluate"),
+    "generate": Program("decode prompts", "serve/generate.py", "commands:generate"),
+    "export": Program(
+        "write or check a drafter for another engine", "train/export.py", "export:export", "ExportSettings"
+    ),
+    "quantize": Program(
+        "calibrate and write a mixed-precision checkpoint", "serve/quantize.py", "quantize:quantize", "QuantizeSettings"
+    ),
+    "bench": Program("time the engine and its kernels", "serve/bench.py", "bench:bench", "BenchSettings"),
+    "serve": Program("answer OpenAI's API over HTTP", "serve/serve.py", "serving:serve", "ServeSettings"),
+    "report": Program(
+        "write one HTML page from one or more runs", "serve/report.py", "report:report", "ReportSettings", "runs"
+    ),
 }
-FOLDER_KEYS = {"report": "runs"}  # the list that a command's plain words go into
 
 USER_FAULT = 2
 INTERRUPTED = 130
+BROKEN_PIPE = 141
 
 
-def main() -> int:
-    command, *arguments = sys.argv[1:] or ["--help"]
+def main(arguments: list[str] | None = None) -> int:
+    try:
+        run_command(*(arguments or sys.argv[1:] or ["--help"]))
+    except SpecdecError as error:
+        return complain(error)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:  # the reader, such as head, has all that it wants
+        discard_stdout()
+        return BROKEN_PIPE
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        discard_stdout()
+        return complain(write_failure(error.filename or "the output", error))
+    return 0
+
+
+def run_command(command: str, *arguments: str) -> None:
     try:
         if command in ("-h", "--help", "help"):
             print(usage())
         elif command == "--version":
             print("specdec", version("specdec"))
         else:
-            run_program(find_program(command), arguments, FOLDER_KEYS.get(command))
-    except SpecdecError as error:
-        print("specdec:", " ".join(line.strip() for line in str(error).splitlines()), file=sys.stderr)
-        return USER_FAULT
-    except KeyboardInterrupt:
-        return INTERRUPTED
-    return 0
+            run_program(find_program(command), list(arguments))
+    finally:
+        print(end="", flush=True)  # so that a write fails here, and not as Python exits
+
+
+def complain(error: SpecdecError) -> int:
+    print("specdec:", " ".join(line.strip() for line in str(error).splitlines()), file=sys.stderr)
+    return USER_FAULT
+
+
+def discard_stdout() -> None:
+    """Python would try to write what is left as it exits, and report that failure too."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def usage() -> str:
-    commands = "\n".join(f"  {name:<12}{summary}" for name, (_, summary) in COMMANDS.items())
+    commands = "\n".join(f"  {name:<12}{program.summary}" for name, program in COMMANDS.items())
     return (
         f"usage: specdec <command> [key=value ...]\n\n{commands}\n\n"
         "`specdec <command> --help` lists a command's keys. With -m, key=a,b runs once for each value."
     )
 
 
-def find_program(command: str) -> Path:
+def find_program(command: str) -> Program:
     if command not in COMMANDS:
         guess = "".join(f" (did you mean '{name}'?)" for name in get_close_matches(command, COMMANDS, n=1))
         raise SpecdecError(f"unknown command '{command}'{guess}; choose one of {', '.join(COMMANDS)}")
-    return programs_root() / COMMANDS[command][0]
+    return COMMANDS[command]
 
 
 def programs_root() -> Path:
@@ -65,13 +105,9 @@ def programs_root() -> Path:
     return package / "_bundled" if (package / "_bundled").is_dir() else package.parent
 
 
-def run_program(program: Path, arguments: list[str], folder_key: str | None = None) -> None:
+def run_program(program: Program, arguments: list[str]) -> None:
     # Imported here so that listing the commands does not wait for Hydra.
-    from specdec.overrides.faults import explained_faults
-    from specdec.overrides.quoting import hydra_arguments
+    from specdec.overrides.launch import launch
+    from specdec.overrides.schema import Schema
 
-    sys.argv = [str(program), *hydra_arguments(arguments, folder_key)]
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises errors, where it would print them and exit
-    with explained_faults():
-        # Only for __main__ does Hydra resolve config_path against the program's file.
-        runpy.run_path(str(program), run_name="__main__")
+    launch(programs_root() / program.file, Schema(program.job, program.settings, program.folder_key), arguments)

@@ -1,6 +1,5 @@
 """Settings as a command line would give them."""
 
-from contextlib import suppress
 from unittest.mock import patch
 
 from hydra import compose, initialize_config_dir
@@ -8,7 +7,6 @@ from omegaconf import OmegaConf
 
 from specdec import cli
 from specdec.jobs.settings import Settings
-from specdec.overrides import conversion
 from specdec.overrides.resolvers import register_resolvers
 
 
@@ -20,16 +18,7 @@ def settings_of(*overrides, command="run", schema=Settings):
 
 def settings_given(command, *arguments):
     """What each job of this command line would be started with. No job runs."""
-    jobs, start_job = [], conversion.start_job
-
-    def started(*given):
-        jobs.append(start_job(*given))
-        raise NotRun
-
-    with patch.object(conversion, "start_job", started), patch("sys.argv"), suppress(NotRun):
-        cli.run_program(cli.find_program(command), list(arguments), cli.FOLDER_KEYS.get(command))
+    program, jobs = cli.find_program(command), []
+    with patch(f"specdec.jobs.{program.job.replace(':', '.')}", jobs.append), patch("sys.argv"):
+        cli.run_program(program, list(arguments))
     return jobs
-
-
-class NotRun(Exception):
-    pass

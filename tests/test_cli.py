@@ -1,24 +1,23 @@
-import json
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import pytest
+from omegaconf import OmegaConf
 
-from specdec import cli
+from specdec import SpecdecError, cli
+from specdec.keys import FreeText, PathText
 
 CHECKOUT = Path(__file__).parents[1]
 
-PROGRAM = """
-import json
-from dataclasses import dataclass
 
-import hydra
-from omegaconf import OmegaConf
-
-from specdec.errors import SpecdecError
+@dataclass
+class Source:
+    path: PathText | None
 
 
 @dataclass
@@ -26,40 +25,32 @@ class Train:
     steps: int
 
 
-@hydra.main(config_path="../configs", config_name="run", version_base="1.3")
-def main(config):
-    OmegaConf.merge(Train, config.train)
-    if config.act:
-        exec(config.act)
-    with open("seen.jsonl", "a") as seen:
-        print(json.dumps(OmegaConf.to_container(config, resolve=True)), file=seen)
+@dataclass
+class Settings:
+    target: Source
+    data: Source
+    train: Train
+    prompt: FreeText | None
+    seed: int
+    out: PathText
+    act: FreeText | None
 
-
-if __name__ == "__main__":
-    main()
-"""
 
 CONFIG = """
-defaults: [{target: small}, _self_]
+defaults: [program, {target: small}, _self_]
 data: {path: null}
 train: {steps: 10}
 prompt: null
 seed: 0
 out: runs/default
-needed: ???
 act: null
-hydra:
-  run: {dir: "${out}"}
-  sweep: {dir: sweep}
-  job_logging: {root: null, disable_existing_loggers: false}
 """
 
 
 @pytest.fixture
 def specdec(tmp_path, monkeypatch, capsys):
-    """Calls the command with a small program as `run`; gives the status, stderr and the configs that it saw."""
+    """Calls the command with a small job as `run`; gives the status, stderr and the settings that it saw."""
     files = {
-        "train/run.py": PROGRAM,
         "configs/run.yaml": CONFIG,
         "configs/target/small.yaml": "path: org/small",
         "configs/target/large.yaml": "path: org/large",
@@ -68,16 +59,22 @@ def specdec(tmp_path, monkeypatch, capsys):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
+    shutil.copy(CHECKOUT / "configs/program.yaml", tmp_path / "configs")
+    seen = []
+
+    def job(settings):
+        exec(settings.act or "", {"settings": settings, "SpecdecError": SpecdecError, "OmegaConf": OmegaConf})
+        seen.append(asdict(settings) | {"out": os.path.relpath(settings.out)})
+
+    monkeypatch.setattr("specdec.jobs.commands.run", job)
+    monkeypatch.setattr("specdec.jobs.commands.Settings", Settings)
     monkeypatch.setattr(cli, "programs_root", lambda: tmp_path)
     monkeypatch.setenv("HYDRA_FULL_ERROR", "0")
     monkeypatch.chdir(tmp_path)
 
     def call(*arguments):
         monkeypatch.setattr(sys, "argv", ["specdec", *arguments])
-        status = cli.main()
-        seen = tmp_path / "seen.jsonl"
-        configs = [json.loads(line) for line in seen.read_text().splitlines()] if seen.exists() else []
-        return status, capsys.readouterr().err, configs
+        return cli.main(), capsys.readouterr().err, seen
 
     return call
 
@@ -145,17 +142,19 @@ def test_commas_sweep_wherever_the_option_stands(specdec):
         (["steps=5"], "did you mean 'train.steps'?"),
         (["taget=large"], "did you mean 'target'?"),
         (["zzz=1"], "unknown key 'zzz'; --help lists the keys"),
-        (["+train.stepz=1"], "unknown key 'stepz'; did you mean 'steps'?"),
+        (["+train.stepz=1"], "unknown key 'train.stepz'; did you mean 'train.steps'?"),
         (["target=huge"], "no target preset 'huge'; choose one of large, small"),
         (["target=org/model"], "target.path="),
-        (["train.steps=many"], "bad value for steps: Value 'many'"),
+        (["train.steps=many"], "bad value for train.steps: Value 'many'"),
         (["seed=(1"], "cannot parse seed=(1"),
         (["seed", "1"], "'seed' is not key=value"),
         (["--seed=1"], "settings are written key=value"),
         (["out="], "'out=' has no value"),
         (["+seed=1"], "remove + prefix"),
         (["seed=${nothing}"], "bad ${...} in seed"),
-        (["act='config.needed'"], "pass needed=<value>"),
+        (["~train.steps"], "pass train.steps=<value>"),
+        (["prompt=???"], "mark for a missing value"),
+        (["--resolve"], "--cfg job"),
         (["--config-dir", "absent"], "absent' not found"),
         (["--config-name", "absent"], "no config 'absent'"),
         (["--config-dir", "mine", "target=broken"], "broken.yaml:2: "),
@@ -173,10 +172,11 @@ def test_a_fault_is_one_line(specdec, arguments, expected, sweep):
     [
         (["evalute"], "did you mean 'evaluate'?"),
         (["run", "seed=1,2"], "add -m"),
-        (["run", "out=configs/run.yaml"], "cannot create configs/run.yaml"),
+        (["run", "-m", "out=configs/run.yaml"], "Cannot write configs/run.yaml"),
+        (["run", "-m", "--cfg", "job"], "not allowed with"),
     ],
 )
-def test_a_fault_of_a_single_run_is_one_line(specdec, arguments, expected):
+def test_a_fault_of_the_whole_line_is_one_line(specdec, arguments, expected):
     status, stderr, _ = specdec(*arguments)
     assert (status, stderr.count("\n")) == (2, 1)
     assert expected in stderr
@@ -189,11 +189,52 @@ def test_ctrl_c_is_quiet(specdec, sweep):
 
 @pytest.mark.parametrize(
     ("bug", "error"),
-    [("1 / 0", ZeroDivisionError), ("config.absent", AttributeError), ('open("absent")', FileNotFoundError)],
+    [
+        ("1 / 0", ZeroDivisionError),
+        ("OmegaConf.create({}).absent", AttributeError),
+        ('open("absent")', FileNotFoundError),
+    ],
 )
 def test_a_bug_keeps_its_traceback(specdec, bug, error):
     with pytest.raises(error):
         specdec("run", f"act='{bug}'")
+
+
+def test_a_sweep_goes_on_after_a_job_that_fails(specdec):
+    status, stderr, configs = specdec("run", "-m", "seed=1,2,3", "act=if settings.seed < 3: raise SpecdecError('low')")
+    assert (status, stderr) == (2, "specdec: 2 of 3 jobs failed. The first: low\n")
+    assert [config["seed"] for config in configs] == [3]
+
+
+def test_only_a_job_makes_its_folder(specdec):
+    assert specdec("run", "out=a/b")[0] == 0 and not Path("a").exists()
+
+
+def test_hydras_own_keys_may_place_the_run(specdec):
+    specdec("run", "out=a", "hydra.output_subdir=.hydra")
+    _, _, configs = specdec("run", "hydra.run.dir=b/${hydra.job.name}")
+    assert [config["out"] for config in configs] == ["a", "b/run"] and Path("a/.hydra/config.yaml").exists()
+
+
+def test_a_word_may_be_an_options_value_too(specdec):
+    _, _, [config] = specdec("run", "prompt=all", "mine", "--config-dir", "mine")
+    assert config["prompt"] == "all mine"
+
+
+def test_a_program_runs_by_its_file_and_its_help_needs_no_torch():
+    command = [sys.executable, "-X", "importtime", CHECKOUT / "train/run.py", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert result.stdout.startswith("specdec run:") and "hydra" in imported and "torch" not in imported
+
+
+def test_output_that_cannot_be_written_is_one_line_or_none():
+    command, (reader, writer) = [sys.executable, "-m", "specdec", "--help"], os.pipe()
+    os.close(reader)
+    with Path("/dev/full").open("w") as full, os.fdopen(writer, "w") as unread:
+        runs = [subprocess.run(command, stdout=out, stderr=subprocess.PIPE, text=True) for out in (full, unread)]
+    assert [(run.returncode, run.stderr.count("\n")) for run in runs] == [(2, 1), (141, 0)]
+    assert "No space left" in runs[0].stderr
 
 
 def test_a_wheel_runs_outside_the_checkout(tmp_path):
@@ -204,8 +245,8 @@ def test_a_wheel_runs_outside_the_checkout(tmp_path):
         wheel.extractall(site)
     bundled = site / "specdec/_bundled"
     assert (site / "specdec/data/default_prompts.jsonl").is_file()
-    for command, (program, _) in cli.COMMANDS.items():
-        assert (bundled / program).is_file()
+    for command, program in cli.COMMANDS.items():
+        assert (bundled / program.file).is_file()
         assert (bundled / f"configs/{command}.yaml").is_file()
 
     result = subprocess.run(

@@ -6,6 +6,7 @@ import re
 from dataclasses import asdict
 from functools import reduce
 from itertools import zip_longest
+from pathlib import Path
 from unittest.mock import MagicMock
 
 import pytest
@@ -13,6 +14,7 @@ from composing import settings_given
 
 import specdec as package
 from specdec import Engine, cli
+from specdec.overrides.options import as_flags, split_options
 from specdec.server.app import build_app
 from specdec.server.metrics import Metrics
 from specdec.server.schema import ChatBody, TextBody
@@ -40,18 +42,14 @@ def test_every_preset_is_offered(surface, specdec):
     assert {f"{group}={name}" for group, names in groups for name in names.split(", ")} >= {*surface["presets"]}
 
 
-def test_every_flag_is_known(surface, specdec):
-    given = {"--cfg": ["job"], "--package": ["train"], "--config-name": ["train"], "--config-dir": ["."]}
-    given |= {"--config-path": ["../configs"], "--experimental-rerun": ["absent"]}
-    given |= {short: given[flag] for flag, short in zip(given, ("-c", "-p", "-cn", "-cd", "-cp"))}
-    steering = {"--version", "--experimental-rerun", "--help", "-h", "--hydra-help"}
-    modes = {"--cfg", "-c", "--run", "-r", "--multirun", "-m", "--info", "-i", "--shell-completion", "-sc"}
-    for flag in sorted(modes):
-        assert "Keys" in specdec("run", "--help", flag, *given.get(flag, ()))
-    others = [word for flag in sorted({*surface["flags"]} - modes - steering) for word in (flag, *given.get(flag, ()))]
-    assert "steps: 500" in specdec("run", "device=cpu", "--cfg", "job", *others)
-    assert "Hydra 1." in specdec("run", "--version") and "Keys" in specdec("run", "-h")
-    assert {*surface["flags"]} <= {*re.findall(r"-[\w-]+", specdec("run", "--hydra-help"))}
+def test_every_flag_is_known_to_us_and_to_hydra(surface, specdec):
+    listed = re.findall(r"^(--[\w,-]+) :", specdec("run", "--hydra-help"), re.MULTILINE)
+    names = {flag: flags.partition(",")[0] for flags in listed for flag in flags.split(",")}
+    for flag in surface["flags"]:
+        _, options = split_options([flag, "all", "--help"], Path("train/run.py"))
+        assert any(given.partition("=")[0] == names[flag] for given in as_flags(options)), flag
+    shown = specdec("run", "-cn", "quantize", "-cp", "../configs", "-cd", ".", "-c", "job", "-p", "quant", "quant=fp8")
+    assert shown.startswith("# @package quant\nformat: fp8\n")
 
 
 def test_every_program_is_where_it_was(surface):
@@ -99,11 +97,10 @@ def test_an_engine_takes_its_settings_and_has_its_attributes(surface):
 
 def test_the_server_has_its_routes_and_metrics(surface):
     (settings,) = settings_given("serve", "server.api_key=null")
-    app = build_app(
-        Engine.from_pretrained("target", device="cpu").target.frontend, MagicMock(places=1), settings.server
-    )
+    frontend, capacity = Engine.from_pretrained("target", device="cpu").target.frontend, Capacity(64, 1, 1, 1)
+    app = build_app(frontend, MagicMock(capacity=capacity), settings.server)
     assert {f"{method} {route.path}" for route in app.routes for method in route.methods} >= {*surface["routes"]}
-    assert {family.name for family in Metrics(Capacity(1, 1, 1, 1)).registry.collect()} >= {*surface["metrics"]}
+    assert {family.name for family in Metrics(capacity).registry.collect()} >= {*surface["metrics"]}
 
 
 def test_a_request_may_hold_every_field(surface):

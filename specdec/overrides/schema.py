@@ -1,0 +1,50 @@
+"""What a command's dataclasses say of its keys."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import fields, is_dataclass
+from functools import cached_property
+from importlib import import_module
+from types import NoneType, UnionType
+from typing import Any, Union, get_args, get_origin, get_type_hints
+
+from specdec.keys import PathText
+
+
+class Schema:
+    """Imports the job on first use, so that --help does not wait for torch."""
+
+    def __init__(self, job: str, settings: str, folder_key: str | None = None) -> None:
+        self.module, _, self.job_name = f"specdec.jobs.{job}".partition(":")
+        self.settings_name, self.folder_key = settings, folder_key
+
+    @property
+    def job(self) -> Callable[[Any], None]:
+        return getattr(import_module(self.module), self.job_name)
+
+    @property
+    def settings(self) -> type:
+        return getattr(import_module(self.module), self.settings_name)
+
+    @cached_property
+    def types(self) -> dict[str, Any]:
+        """By dotted key, groups of keys included. `str | None` is given as `str`."""
+        return dict(key_types(self.settings)) | ({self.folder_key: list[PathText]} if self.folder_key else {})
+
+    def is_open(self, key: str) -> bool:
+        """Whether it is a dict, such as drafter.options, or is in one. The user names a dict's entries."""
+        return any(f"{key}.".startswith(f"{name}.") for name, kind in self.types.items() if get_origin(kind) is dict)
+
+    def holds_value(self, key: str) -> bool:
+        """False for presets, for Hydra's own keys and for unknown ones."""
+        return self.is_open(key) or (key in self.types and not is_dataclass(self.types[key]))
+
+
+def key_types(settings: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    hints = get_type_hints(settings, include_extras=True)
+    for field in fields(settings):
+        kind = hints[field.name]
+        if get_origin(kind) in (Union, UnionType):
+            kind = next(member for member in get_args(kind) if member is not NoneType)
+        yield prefix + field.name, kind
+        if is_dataclass(kind):
+            yield from key_types(kind, f"{prefix}{field.name}.")

@@ -1,0 +1,152 @@
+"""Turns the words of a command line, as people type them, into overrides that Hydra's grammar accepts."""
+
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+from specdec.errors import require
+from specdec.keys import FreeText, PathText
+from specdec.overrides.resolvers import escaped, home
+from specdec.overrides.schema import Schema
+from specdec.overrides.values import (
+    QUOTED,
+    keeping_interpolations,
+    list_value,
+    parsed,
+    reads_as,
+    spelled,
+    text_value,
+)
+
+KEY = r"[A-Za-z_][\w.@/-]*"
+OVERRIDE = re.compile(rf"~{KEY}|(~|\+{{0,2}}){KEY}=.*", re.DOTALL | re.ASCII)
+TEXTS = (str, PathText, FreeText)
+SWEEP_COMMA = r",(?!\s|[^{}]*\})"  # a comma before a space is punctuation, and one in braces is part of ${f:a,b}
+# A sweep names its folders after the overrides, quotes and all, and a sweep that is run again must find them.
+# So these keys are quoted whatever they hold, and all others only if they must be. Never add to them.
+ALWAYS_QUOTED = re.compile(
+    r"out|.+\.path|drafter\.code|evaluate\.held_out_from|prompt|data\.(template|split|prompt_column|response_column)"
+)
+
+
+class Words:
+    def __init__(self, words: list[str], schema: Schema, multirun: bool, compose: Callable[[list[str]], Any]) -> None:
+        """`compose` gives the config that some overrides make, with Hydra's own part."""
+        self.schema, self.multirun, self.compose = schema, multirun, compose
+        self.folders = [word for word in words if schema.folder_key and is_folder(word)]
+        self.words = self.joined([word for word in words if word not in self.folders])
+
+    def overrides(self) -> list[str]:
+        overrides = [self.override(word) for word in self.words]
+        if self.folders:
+            key = self.schema.folder_key
+            twice = key in map(key_of, self.words)
+            require(not twice, f"folders are given both as words and as {key}=; use one of the two")
+            overrides.insert(0, f"{key}={spelled([escaped(home(folder)) for folder in self.folders])}")
+        return overrides
+
+    def joined(self, words: list[str]) -> list[str]:
+        """Puts back together a prompt that the shell split at its spaces."""
+        joined: list[str] = []
+        for word in words:
+            if OVERRIDE.fullmatch(word):
+                joined.append(word)
+            else:
+                require(
+                    joined and self.schema.types.get(key_of(joined[-1])) == FreeText,
+                    f"'{word}' is not key=value; write settings that way, in quotes if they hold spaces",
+                )
+                joined[-1] += f" {word}"
+        return joined
+
+    @cached_property
+    def with_presets(self) -> dict[str, Any]:
+        presets = (word for word in self.words if not self.schema.holds_value(key_of(word)))
+        return self.compose([word for word in presets if not is_sweep(word)])
+
+    @property
+    def sweeping(self) -> bool:
+        """An experiment may make a sweep without -m."""
+        return self.multirun or self.with_presets["hydra"]["mode"] == "MULTIRUN"
+
+    def override(self, word: str) -> str:
+        if word.startswith("~"):
+            return word
+        (left, _, typed), key = word.partition("="), key_of(word)
+        require(
+            typed or not ALWAYS_QUOTED.fullmatch(key), f"'{word}' has no value; give one, with no space after the ="
+        )
+        kind = self.schema.types.get(key)
+        if kind in TEXTS:
+            typed = self.text(key, typed, kind)
+        elif get_origin(kind) is list and get_args(kind)[0] in TEXTS:
+            typed = self.texts(typed, get_args(kind)[0])
+        elif self.schema.is_open(key):
+            typed = self.entry(key, typed)
+            left = f"++{key}" if left == key and self.adds_entry(key, typed) else left
+        require(
+            not is_sweep(word := f"{left}={typed}") or self.sweeping,
+            f"{word} gives several values; add -m to run once for each, or write a list as key=[a,b]",
+        )
+        return word
+
+    def text(self, key: str, typed: str, kind: Any) -> str:
+        always = ALWAYS_QUOTED.fullmatch(key)
+        if re.fullmatch(QUOTED, typed, re.DOTALL):
+            return keeping_interpolations(typed, self.schema.types)
+        choices = [typed]
+        if re.fullmatch(r"(choice|range|sort|shuffle|tag)\(.*\)", typed) and not always and self.sweeping:
+            return typed
+        if "," in typed and self.sweeping:
+            if re.fullmatch(f"{QUOTED}(,{QUOTED})+", typed, re.DOTALL):
+                return keeping_interpolations(typed, self.schema.types)
+            are_names = kind is str and re.fullmatch(r"[\w.:-]+(, *[\w.:-]+)+", typed)  # such as kl, cross_entropy
+            choices = re.split(", *" if are_names else SWEEP_COMMA, typed)
+        values = [None if choice == "null" else text_value(choice, kind, self.schema.types) for choice in choices]
+        return typed if not always and all(map(reads_as, choices, values)) else ",".join(map(spelled, values))
+
+    def texts(self, typed: str, kind: Any) -> str:
+        is_interpolation = typed.startswith("${") and keeping_interpolations(typed, self.schema.types) == typed
+        if typed in ("", "null") or is_interpolation:
+            return typed
+        choices = re.split(r"(?<=\]), *(?=\[)", typed) if re.search(r"\], *\[", typed) and self.sweeping else [typed]
+        if not typed.startswith("[") and is_sweep(f"key={typed}") and self.sweeping:
+            choices = typed.split(",")
+        values = [list_value(choice, kind, self.schema.types) for choice in choices]
+        return typed if all(map(reads_as, choices, values)) else ",".join(map(spelled, values))
+
+    def entry(self, key: str, typed: str) -> str:
+        """A dict's entries have no type. Each is a number, a boolean, a list or a dict if it looks like one."""
+        if ALWAYS_QUOTED.fullmatch(key):
+            return self.text(key, typed, PathText)
+        if parsed(f"key={typed}") is None:
+            with suppress(ValueError):
+                return spelled(json.loads(typed))
+        elif not is_sweep(f"key={typed}") or self.sweeping:
+            return keeping_interpolations(typed, self.schema.types)
+        return typed if key in self.schema.types else self.text(key, typed, str)
+
+    def adds_entry(self, key: str, typed: str) -> bool:
+        node = self.with_presets
+        for name in key.split("."):
+            if not isinstance(node, dict) or name not in node:
+                return True
+            node = node[name]
+        return typed.startswith("{")
+
+
+def key_of(word: str) -> str:
+    return word.partition("=")[0].lstrip("+~")
+
+
+def is_folder(word: str) -> bool:
+    """Those of a sweep look like overrides."""
+    return not OVERRIDE.fullmatch(word) or Path(word).is_dir()
+
+
+def is_sweep(word: str) -> bool:
+    return (override := parsed(word)) is not None and override.is_sweep_override()
