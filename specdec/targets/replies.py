@@ -59,6 +59,8 @@ class ReplyWriter:
         bare = {key: value for key, value in message.items() if key != "reasoning_content"}
         bare |= {"content": answer.lstrip("\n")} if closed else {}
         text = after(opening, message)
+        if text is not None and answer.strip() not in text and "tool_calls" not in message:
+            return opening, None
         if text is not None and thought in text:
             return opening, text
         if opened := re.search(rf"{THINK}\s*$", opening):  # DeepSeek-R1's opens a block that no finished turn shows

@@ -16,6 +16,9 @@ class GivenResponses(Mapping[str, Response]):
     """By sample id. Each becomes the tokens that the target would write after its prompt, when it is wanted."""
 
     def __init__(self, samples: Sequence[Sample], frontend: Frontend, limit: int) -> None:
+        for sample in samples:  # before time is spent on tokenizing any
+            found = sample.response() is not None
+            require(found, f"{sample.name} has no response: add one, or use train.responses=regenerate.")
         self.samples, self.frontend = {sample.id: sample for sample in samples}, frontend
         self.writer = ReplyWriter(frontend)
         self.room: dict[str, int] = {}  # for those that the context cuts short
@@ -33,8 +36,7 @@ class GivenResponses(Mapping[str, Response]):
     def __getitem__(self, id: str) -> Response:
         sample = self.samples[id]
         given = sample.response()
-        if given is None:
-            raise SpecdecError(f"{sample.name} has no response: add one, or use train.responses=regenerate.")
+        assert given is not None
         if isinstance(given, str | Mapping):
             try:
                 tokens = self.writer.tokens(sample.prompt(), given)

@@ -7,8 +7,10 @@ import pytest
 from tiny_text import END, KINDS, LIKE_QWEN3, LIKE_QWEN3_5, frontend_of, save_text_files
 
 from specdec import SpecdecError
+from specdec.data.reading import read_samples
 from specdec.targets.messages import Chat
 from specdec.targets.replies import ReplyWriter
+from specdec.training.given import GivenResponses
 
 QUESTION = {"role": "user", "content": "Paris?"}
 TOOL = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
@@ -144,8 +146,9 @@ FORGETFUL = TURNS.replace("BODY", "{{ message.content.split('</think>')[-1] }}")
         (LIKE_QWEN3_5, OFF, [(REASONED, "a b"), (CALLING, "<tool_call>weather city=Paris;</tool_call>")]),
         (FORGETFUL + OPENING.replace(":'", ":<think>\n'"), {}, [(REASONED, "the user\n</think>\n\na b")]),
         (FORGETFUL + OPENING, {}, [("<think>c</think>a b", "<think>c</think>a b"), (REASONED, "a b")]),
+        (TURNS.replace("BODY", "{{ message.content | upper }}") + OPENING, {}, [("a b", "a b")]),
     ],
-    ids=["qwen3", "qwen3 off", "qwen3.5", "qwen3.5 off", "opened block", "unopened block"],
+    ids=["qwen3", "qwen3 off", "qwen3.5", "qwen3.5 off", "opened block", "unopened block", "altered"],
 )
 def test_a_given_reply_is_what_the_target_would_write_after_its_prompt(folder, template, variables, cases):
     frontend = frontend_of(folder, template)
@@ -155,6 +158,18 @@ def test_a_given_reply_is_what_the_target_would_write_after_its_prompt(folder, t
         assert frontend.spell(prompt + writer.tokens(chat, reply)) == frontend.spell(prompt) + expected + END
     dropped = sum(isinstance(reply, dict) and "the user" not in expected for reply, expected in cases)
     assert writer.without_reasoning == dropped
+
+
+def test_rows_with_reasoning_and_tools_are_supervised_whole(folder, tmp_path):
+    rows = [
+        {"messages": [QUESTION, CALLING], "tools": [TOOL]},
+        {"messages": [QUESTION, REASONED], "chat_template_kwargs": OFF},
+    ]
+    (path := tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    frontend = frontend_of(folder, LIKE_QWEN3_5)
+    responses = GivenResponses(read_samples(path, ""), frontend, 1000).values()
+    expected = [f"the user\n</think>\n\n<tool_call>weather city=Paris;</tool_call>{END}", f"a b{END}"]
+    assert [frontend.spell(response.token_ids) for response in responses] == expected
 
 
 def test_tool_calls_that_the_template_leaves_out_are_refused(folder):
