@@ -64,7 +64,8 @@ def _plain_rows(path: Path, text: str, prompt_names: tuple[str, ...]) -> Rows:
     number, first = lines[0]
     if first == "[" or (first.startswith(("{", "[")) and _is_json(first)):
         raise SpecdecError(f"{path}:{number}: this is JSON, not a plain prompt; rename the file to .json or .jsonl")
-    if "\t" in first and any(field_name(cell) in prompt_names for cell in first.split("\t")):
+    cells = text.split("\n", number)[number - 1].rstrip().split("\t")  # the first is empty over a data frame's index
+    if len(cells) > 1 and any(field_name(cell) in prompt_names for cell in cells):
         return table_rows(path, text, prompt_names, is_csv=False)  # spreadsheets save tab-separated tables as .txt
     if field_name(first) in prompt_names:
         column = "prompt" if prompt_names == PROMPT_FIELDS else first

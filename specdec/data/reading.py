@@ -106,7 +106,7 @@ def _sample(row: object, name: str, where: str, folder: Path, columns: Columns, 
     bare = content if columns.template is None else anchor_images(columns.bare.prompt_of(row).turns, folder)[1]
     if columns.takes_parts is not None:
         turns, content = in_parts(turns, columns.takes_parts), in_parts(content, columns.takes_parts)
-    unused.note(row, prompt, where)
+    unused.note(row, bare, prompt.used, where)
     try:
         response, fault = columns.response_of(row), None
     except SpecdecError as error:

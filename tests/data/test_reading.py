@@ -60,6 +60,7 @@ def test_encodings_and_line_ends_do_not_matter(read, name, encoding, newline):
         ("a.tsv", f"text\tid\n{TEXTS[0]}\t1\n{TEXTS[1]}\n"),
         ("a.txt", f"id\tprompt\n1\t{TEXTS[0]}\n2\t{TEXTS[1]}\n"),
         ("a.tsv", f"\tprompt\n0\t{TEXTS[0]}\n1\t{TEXTS[1]}\n"),  # with a data frame's index
+        ("a.txt", f"\tprompt\n0\t{TEXTS[0]}\n1\t{TEXTS[1]}\n"),
         ("a.txt", "Prompt\n" + "\n".join(TEXTS)),
         ("a.json", JSONL),
         ("a.jsonl", CLEAN["a.json"]),

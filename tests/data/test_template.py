@@ -79,6 +79,7 @@ def test_a_table_needs_only_the_templates_columns(tmp_path):
         ("system_prompt", {"prompt": "Q"}),
         ("sql_context", {"messages": [{"role": "user", "content": "Q"}]}),
         ("choices", {"question": "Q"}),
+        ("audios", {"prompt": "Q"}),
         ("enable_thinking", {"prompt": "Q"}),
     ],
 )
@@ -104,4 +105,6 @@ def test_an_unused_field_gets_one_warning(read, caplog, field, rest):
 )
 def test_other_fields_get_none(read, caplog, row):
     read(row)
+    if "input_ids" not in row:
+        read(row, template="Please: {prompt}")
     assert not caplog.records
