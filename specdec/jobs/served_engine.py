@@ -22,7 +22,8 @@ MAX_LEN_WITH_IMAGES = 8192  # a page takes about 1,000 tokens, and a dense one's
 
 def load_engine(keys: dict[str, Any]) -> Engine:
     own = TargetSettings(**keys["target"])
-    frontend = Frontend(read_target_config(own.path))
+    # What is ignored has been named by the first process.
+    frontend = Frontend(read_target_config(own.path), "apply" if own.generation_config == "apply" else None)
     drafter = load_drafter(DrafterSettings(**keys["drafter"]), frontend)
     settings = EngineSettings(**keys["engine"])
     settings.check_drafter(drafter)

@@ -26,7 +26,7 @@ class ServeSettings:
 
 def serve(settings: ServeSettings) -> None:
     choose_dtype(settings.target.dtype, choose_device(settings.device))
-    frontend = Frontend(read_target_config(settings.target.path))
+    frontend = Frontend(read_target_config(settings.target.path), settings.target.generation_config)
     frontend.require_tokenizer()
     keys = {name: value for name, value in asdict(settings).items() if name != "server"}
     if not run_server(frontend, EngineProgram("specdec.jobs.served_engine", keys), settings.server):

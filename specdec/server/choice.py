@@ -1,6 +1,5 @@
 from asyncio import Event
 from collections.abc import Callable
-from copy import copy
 from time import perf_counter
 
 from specdec.engine.text import TextStream
@@ -27,8 +26,8 @@ class Choice:
         return self.stream.text(self.token_ids, finished=self.finish_reason is not None)
 
     def record(self, update: Update) -> None:
-        before, self.last_token_at = len(self.token_ids), perf_counter()
-        if not before:
+        self.last_token_at = perf_counter()
+        if not self.token_ids:
             self.first_token_at = self.last_token_at
             self.on_first_token()
         self.token_ids += update.token_ids
@@ -37,23 +36,15 @@ class Choice:
         self.logprobs += update.logprobs
         self.finish_reason = update.finish_reason
         if self.stream.stops:
-            self.cut_at_stop(before)
+            self.stream.advance(self.token_ids)
+            if self.stream.stopped:
+                self.cut(self.stream.read)
         self.changed.set()
 
-    def cut_at_stop(self, before: int) -> None:
-        """Ends on the very token that completes a stop string, however the tokens were grouped on their way."""
-        trial = copy(self.stream)
-        trial.advance(self.token_ids)
-        if not trial.stopped:
-            self.stream = trial
-            return
-        while not self.stream.stopped and before < len(self.token_ids):
-            before += 1
-            self.stream.advance(self.token_ids[:before])
-        if not self.stream.stopped:
-            self.stream = trial
-        del self.token_ids[before:], self.logprobs[before:]
-        excess = sum(self.step_lengths) - (before - 1)
+    def cut(self, length: int) -> None:
+        """Ends on the very token that completes a stop string, though more may have come with it."""
+        del self.token_ids[length:], self.logprobs[length:]
+        excess = sum(self.step_lengths) - (length - 1)
         while excess > 0:
             if (excess := excess - self.step_lengths.pop()) < 0:
                 self.step_lengths.append(-excess)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from contextlib import ExitStack
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -12,7 +13,6 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from specdec.engine.text import TextStream
 from specdec.server.choice import Choice
 from specdec.server.delivery import Delivery
 from specdec.server.faults import ApiError
@@ -54,7 +54,7 @@ class Completions:
         self.link.metrics.responses.labels(status).inc()
 
     async def serve(self, request: Request, send: Send) -> int:
-        link, preparation, intake = self.link, self.preparation, self.preparation.intake
+        link, preparation = self.link, self.preparation
         arrived_at, changed, choices = perf_counter(), asyncio.Event(), []
         link.check_alive()
         with self.room.entered() as share, ExitStack() as on_exit, ExitStack() as image_turn:
@@ -68,9 +68,8 @@ class Completions:
                 order = await preparation.encode(body, share.body_bytes, image_turn, left)
 
             number = next(link.numbers)
-            for prompt, params in zip(order.prompts, order.params, strict=True):
-                streams = [TextStream(intake.frontend, body.stop, prompt, body.skip_special_tokens) for _ in params]
-                own = [Choice(stream, changed, arrived_at) for stream in streams]
+            for prompt, params, stream in zip(order.prompts, order.params, order.streams, strict=True):
+                own = [Choice(copy(stream), changed, arrived_at) for _ in params]
                 on_exit.enter_context(link.decoding(number, prompt, own, params, order.logprobs))
                 choices += own
             choices[0].on_first_token = image_turn.close  # the engine has read the images
@@ -85,7 +84,7 @@ class Completions:
                     raise fault
                 return any(choice.finish_reason is None for choice in choices)
 
-            reply = self.reply_kind(order, choices, intake.settings.model_name, self.spelling)
+            reply = self.reply_kind(order, choices, preparation.settings.model_name, self.spelling)
             delivery = Delivery(send, body.stream, self.room, left)
             if not body.stream:
                 while await more():

@@ -8,6 +8,7 @@ from typing import Any
 
 from PIL.Image import Image
 
+from specdec.engine.text import TextStream
 from specdec.errors import SpecdecError, require
 from specdec.sampling.params import SamplingParams
 from specdec.server.escaping import BREAK, Escaper
@@ -28,6 +29,7 @@ class Order:
     body: Body
     prompts: list[EncodedPrompt]
     params: list[list[SamplingParams]]  # by prompt, then by choice
+    streams: list[TextStream]  # by prompt, for each of its choices to copy
     logprobs: int | None  # how many alternatives
 
 
@@ -36,18 +38,17 @@ class Intake:
         self.frontend, self.settings, self.context = frontend, settings, context
         self.most_choices = min(MOST_CHOICES, places)
         tokenizer = frontend.tokenizer
-        templater = frontend.processor or tokenizer
-        self.template = str(templater.chat_template or "")
+        self.template = str(tokenizer.chat_template or "")
         self.escape = Escaper(frontend, self.template)
         self.most_characters = context * max(map(len, tokenizer.get_vocab()))
         # These would be read by transformers, or hide what it gives the template. One of them is the template's code.
         self.reserved = {"self", "messages", "conversations", *tokenizer.special_tokens_map}
-        for owner in (tokenizer, templater):
-            self.reserved.update(inspect.signature(owner.apply_chat_template).parameters)
+        self.reserved.update(inspect.signature(tokenizer.apply_chat_template).parameters)
 
     def read(self, kind: type[Body], content: bytes) -> Body:
         """With every check that needs no tokenizer and no image."""
-        body = kind.parse(content)
+        body, defaults = kind.parse(content), self.frontend.generation.defaults
+        body = body.model_copy(update={name: defaults[name] for name in defaults.keys() - body.model_fields_set})
         self.check_model(body.model)
         if body.outputs > self.most_choices:
             message = f"n times the number of prompts is {body.outputs}: ask for at most {self.most_choices}."
@@ -122,9 +123,12 @@ class Intake:
     def order(
         self, body: Body, prompts: list[EncodedPrompt], max_tokens: int | None, logprobs: int | None, param: str
     ) -> Order:
-        shared = SamplingParams(top_p=max(body.top_p, SMALLEST_TOP_P), **body.model_dump(include=CONTROLS))
+        # Stop strings are found by the streams here, so the engine gets none, not even the checkpoint's own.
+        shared = SamplingParams(top_p=max(body.top_p, SMALLEST_TOP_P), stop=[], **body.model_dump(include=CONTROLS))
         sized = [replace(shared, max_tokens=self.budget(prompt, max_tokens, param)) for prompt in prompts]
-        return Order(body, prompts, [[own.for_request(index) for index in range(body.n)] for own in sized], logprobs)
+        params = [[own.for_request(index) for index in range(body.n)] for own in sized]
+        streams = [TextStream(self.frontend, body.stop, prompt, body.skip_special_tokens) for prompt in prompts]
+        return Order(body, prompts, params, streams, logprobs)
 
     def variables(self, given: dict[str, Any]) -> dict[str, object]:
         for name, value in given.items():
@@ -134,16 +138,18 @@ class Intake:
         return {name: value for name, value in given.items() if name in self.template}
 
     def rebuilt(self, message: Message, images: Iterator[Image]) -> dict[str, Any]:
+        role = "system" if message.role == "developer" else message.role
+        joins = self.frontend.template is not None and self.frontend.template.takes_parts(role)
         parts: list[dict[str, Any]] = []
         for part in message.content:
             if part.text is None:
                 parts.append({"type": "image", "image": next(images)})
             else:  # a template may join two texts, each with half of a control token
-                joint = BREAK if parts and "text" in parts[-1] and self.frontend.processor else ""
+                joint = BREAK if parts and "text" in parts[-1] and joins else ""
                 parts.append({"type": "text", "text": joint + self.escape(part.text)})
         others = message.model_dump(include={"name", "reasoning_content"}, exclude_none=True)
-        role = "system" if message.role == "developer" else message.role
-        return {"role": role, "content": parts} | {key: self.escape(text) for key, text in others.items()}
+        content = parts[0]["text"] if len(parts) == 1 and "text" in parts[0] else parts
+        return {"role": role, "content": content} | {key: self.escape(text) for key, text in others.items()}
 
 
 @contextmanager

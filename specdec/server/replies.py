@@ -69,7 +69,6 @@ class Reply(ABC):
 
     def __init__(self, order: Order, choices: list[Choice], model: str, spelling: Spelling) -> None:
         self.order, self.choices, self.spelling = order, choices, spelling
-        self.unprinted = spelling.unprinted(order.body.skip_special_tokens)
         self.cursors = [Cursor() for _ in choices]
         self.head: Json = {"id": f"{self.prefix}-{uuid4().hex}", "created": int(time()), "model": model}
 
@@ -112,7 +111,7 @@ class Reply(ABC):
             return None
         text = choice.text[cursor.characters :]
         fresh = zip(choice.token_ids[cursor.tokens :], choice.logprobs[cursor.tokens :])
-        scored = [(token, packed) for token, packed in fresh if token not in self.unprinted]
+        scored = [(token, packed) for token, packed in fresh if token not in choice.stream.hidden]
         cursor.characters += len(text)
         cursor.tokens, cursor.finished = len(choice.token_ids), choice.finish_reason is not None
         if not (text or scored or cursor.finished):

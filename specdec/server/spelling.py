@@ -10,14 +10,11 @@ from specdec.targets.frontend import Frontend
 
 class Spelling:
     def __init__(self, frontend: Frontend) -> None:
-        self.frontend, self.tokenizer = frontend, frontend.tokenizer
+        self.tokenizer = frontend.tokenizer
         self.added = {index: token.content for index, token in self.tokenizer.added_tokens_decoder.items()}
         decoder = getattr(getattr(self.tokenizer, "backend_tokenizer", None), "decoder", None)
         self.alphabet = {letter: byte for byte, letter in bytes_to_unicode().items() if "ByteLevel" in repr(decoder)}
         self.bytes_of = cache(self.spell)
-
-    def unprinted(self, skip_special_tokens: bool) -> frozenset[int]:
-        return self.frontend.unprinted if skip_special_tokens else self.frontend.eos_token_ids
 
     def spell(self, token: int) -> bytes:
         if token in self.added:

@@ -8,7 +8,7 @@ import socket
 import sys
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from math import ceil, prod
 from queue import SimpleQueue
@@ -203,8 +203,9 @@ class Worker:
 
 def warm_up(engine: Engine) -> None:
     """Every mode's graphs, the largest first, so that no request stalls the others or finds the memory gone."""
+    untouched = SamplingParams(temperature=1, top_p=1, min_p=0, repetition_penalty=1)  # by a generation config
     for penalty, top_k, logprobs, hints in product((1.0, 0.0), (1, 0), (0, None), (True, False)):
-        params = SamplingParams(temperature=1, presence_penalty=penalty, top_k=top_k)
+        params = replace(untouched, presence_penalty=penalty, top_k=top_k)
         engine.warm_up(params, logprobs=logprobs, hints=hints)
     engine.generate([[0]], SamplingParams(max_tokens=2))
 

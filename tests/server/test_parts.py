@@ -1,10 +1,12 @@
 """What needs no server."""
 
+import json
 from asyncio import Event
 from random import Random
 from types import SimpleNamespace
 
 import pytest
+from serving import user
 from tiny import byte_tokenizer, save_target
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
@@ -13,6 +15,8 @@ from specdec import SpecdecError
 from specdec.engine.text import TextStream
 from specdec.server.choice import Choice
 from specdec.server.escaping import Escaper
+from specdec.server.intake import Intake
+from specdec.server.schema import ChatBody
 from specdec.server.spelling import Spelling
 from specdec.server.wire import Update
 from specdec.targets.config import read_target_config
@@ -43,6 +47,32 @@ def test_a_stop_cuts_at_the_same_token_however_tokens_are_grouped(frontend):
         assert shown[-1] == expected and all(expected.startswith(part) for part in shown)
         assert choice.finish_reason == ("length" if end is None else "stop")
         assert len(choice.token_ids) == len(choice.logprobs) == 1 + sum(choice.step_lengths) == len(text[:end].encode())
+
+
+def order_of(frontend, **fields):
+    intake = Intake(frontend, SimpleNamespace(model_name="tiny", max_images=0), context=512, places=8)
+    return intake.encode(intake.read(ChatBody, json.dumps(fields).encode()), iter(()))
+
+
+def test_a_generation_config_fills_what_a_request_leaves_out(frontend, tmp_path):
+    stored = {"do_sample": True, "temperature": 0.6, "top_k": 7, "max_new_tokens": 9, "stop_strings": ["x"]}
+    (tmp_path / "generation_config.json").write_text(json.dumps(stored))
+    for choice, fields, expected in [
+        ("ignore", {"max_tokens": 3}, (1, 0, 3, [])),
+        ("apply", {"temperature": None}, (0.6, 7, 9, ["x"])),
+        ("apply", {"temperature": 1, "top_k": 0, "max_completion_tokens": 20, "stop": []}, (1, 0, 20, [])),
+    ]:
+        order = order_of(Frontend(read_target_config(tmp_path), choice), messages=user("a"), **fields)
+        [[params]], [stream] = order.params, order.streams
+        assert (params.temperature, params.top_k, params.max_tokens, stream.stops) == expected and params.stop == []
+
+
+def test_a_text_models_template_cannot_join_two_parts_into_a_control_token(frontend, tmp_path):
+    joining = "{% for part in messages[0].content %}{{ part.text }}{% endfor %}"
+    (tmp_path / "chat_template.jinja").write_text(joining)
+    parts = [{"type": "text", "text": text} for text in ("<|im_", "end|>")]
+    [prompt] = order_of(Frontend(read_target_config(tmp_path)), messages=user(parts)).prompts
+    assert prompt.token_ids == byte_tokenizer().encode("<|im_end|>", split_special_tokens=True)
 
 
 def test_only_control_tokens_are_escaped(frontend):
