@@ -15,7 +15,7 @@ from specdec.jobs.provenance import Provenance
 from specdec.jobs.tracking import Tracker, tracking
 from specdec.jobs.training_job import TrainingJob
 from specdec.jobs.validation import Validation
-from specdec.storage.files import first_difference, replacing_folder
+from specdec.storage.files import first_difference, replacing_folder, require_room
 from specdec.storage.hub import fingerprint
 from specdec.training.checkpoints import Checkpoints
 from specdec.training.loop import Figures, Loop
@@ -113,6 +113,9 @@ def train_drafter(job: TrainingJob, plan: Plan, tracker: Tracker) -> None:
     torch.manual_seed(settings.seed)
     target = job.target(job.training_dtype)
     objective = new_objective(target, examples, settings.drafter, settings.train, job.given_drafter, ranks)
+    if ranks.is_main:
+        weights = sum(parameter.numel() for parameter in objective.parameters())
+        require_room(job.out, weights * target.dtype.itemsize, "The drafter")
     trainer = Trainer(objective, examples, settings.seed, ranks, resumed)
     loop = Loop(trainer, checkpoints, resumed.seconds if resumed else 0.0)
     del resumed
