@@ -17,7 +17,7 @@ class DraftInput:
 
     batch: Batch  # a window of block_size per row; `slots` and `starts` (the anchor's index) are [R]
     anchors: Tensor  # [R]
-    tokens: Tensor  # [slots, L] every slot's sequence, valid up to and with its anchor; read only
+    tokens: Tensor  # [slots, L] every slot's sequence, valid up to and with its anchor
     temperature: Tensor  # [R]
     seeds: Tensor  # [R]
     hinted: bool = False  # whether a hint's guesses may be verified in place of the proposal
@@ -36,7 +36,8 @@ class Proposal:
 class Drafter(ABC):
     """Guesses the next tokens. A guess can cost time but never changes the output.
 
-    Only `block_size` and `propose` are needed. An instance serves one engine at a time.
+    Only `block_size` and `propose` are needed. An instance serves one engine at a time. The tensors that it is
+    handed are copies, so writing to them does no harm.
     """
 
     block_size: int  # the anchor and the most tokens that are proposed after it

@@ -1,9 +1,10 @@
 """The one engine under regeneration, evaluation and generation."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from itertools import count, islice, repeat
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import count, islice
 from pathlib import Path
+from threading import RLock
 from time import perf_counter
 from typing import Any
 
@@ -13,10 +14,11 @@ from specdec.drafters.checkpoint import DrafterCheckpoint
 from specdec.drafters.dflash_drafter import DFlashDrafter
 from specdec.drafters.interface import Drafter
 from specdec.engine.automatic import Automatic
-from specdec.engine.drafts import NO_DRAFT, Draft
+from specdec.engine.drafts import CHAIN, NO_DRAFT, Draft
 from specdec.engine.hints import Hints
 from specdec.engine.launchers import EagerLauncher, GraphLauncher
 from specdec.engine.output import Output
+from specdec.engine.pairing import naming_prompt, paired
 from specdec.engine.readback import Readback
 from specdec.engine.request import Request
 from specdec.engine.runner import HintsAlone, NoDrafter, Runner, Step
@@ -29,16 +31,17 @@ from specdec.sampling.logprobs import MOST_ALTERNATIVES
 from specdec.sampling.params import SamplingParams
 from specdec.sampling.sampler import Mode
 from specdec.targets.config import read_target_config
-from specdec.targets.frontend import Expected, Frontend, Prompt
+from specdec.targets.frontend import EncodedPrompt, Expected, Frontend, Prompt
 from specdec.targets.target import Target, load_target
 
 
 class Engine:
-    """Continuous batching with lossless speculation. Use it from one thread at a time."""
+    """Continuous batching with lossless speculation. It serves one thread at a time, and refuses a second."""
 
     def __init__(self, target: Target, drafter: Drafter | None = None, settings: EngineSettings | None = None) -> None:
         settings = settings or EngineSettings()
-        drafter = drafter or (HintsAlone(settings.hint_tokens) if settings.hint_tokens else NoDrafter())
+        if drafter is None:
+            drafter = HintsAlone(settings.hint_tokens) if settings.hint_tokens else NoDrafter()
         check_drafter(drafter, target)
         on_gpu = target.device.type == "cuda"
         capturable = on_gpu and target.decoder.ops.backend != "reference" and drafter.graph_safe
@@ -60,6 +63,8 @@ class Engine:
         self._requests: dict[int, Request] = {}
         self._ids = count()
         self._unread: list[Readback] = []
+        self._lock = RLock()
+        self._abandoned: list[Output] = []
 
     @classmethod
     def from_pretrained(
@@ -101,14 +106,17 @@ class Engine:
             raise SpecdecError(f"There are fewer prompts than the {len(params)} SamplingParams: give one each.")
         if isinstance(hints, Sequence) and len(hints) > len(pairs):
             raise SpecdecError(f"There are fewer prompts than the {len(hints)} hints: give one each.")
-        with ExitStack() as on_exit:
-            outputs = []
-            for prompt, own, hint in pairs:
-                outputs.append(self.add(prompt, own, hint=hint))
-                on_exit.callback(self.abort, outputs[-1])
-            for output in outputs:
-                while output.finish_reason is None:
-                    self.step()
+        with self._exclusive():
+            encoded = [naming_prompt(index, self._encode, prompt) for index, (prompt, _, _) in enumerate(pairs)]
+            outputs: list[Output] = []
+            try:
+                for index, (_, own, hint) in enumerate(pairs):
+                    outputs.append(naming_prompt(index, self.add, encoded[index], own, hint=hint))
+                for output in outputs:
+                    while output.finish_reason is None:
+                        self.step()
+            finally:
+                self._abandon(outputs)
         return outputs
 
     def stream(
@@ -126,7 +134,7 @@ class Engine:
                 # A prefill costs the host the same whatever its size, so a large engine takes prompts in groups.
                 if (room := self.max_batch - len(running)) >= max(1, self.max_batch // 16):
                     for index, (prompt, own, hint) in islice(queue, room):
-                        running[index] = self.add(prompt, own, hint=hint), 0
+                        running[index] = naming_prompt(index, self.add, prompt, own, hint=hint), 0
                     if not running:
                         return
                 self.step()
@@ -140,8 +148,7 @@ class Engine:
                         continue
                     yield index, output
         finally:
-            for output, _ in running.values():
-                self.abort(output)
+            self._abandon(output for output, _ in running.values())
 
     def add(
         self,
@@ -165,11 +172,8 @@ class Engine:
         require(isinstance(params, SamplingParams), "Sampling settings must be a specdec.SamplingParams.")
         frontend = self.target.frontend
         params = frontend.generation.fill(params)  # a checked copy
-        encoded = frontend.encode(prompt)
+        encoded = self._encode(prompt)
         length, capacity = len(encoded.token_ids), (self._layout.pages - 1) * self._layout.page_size
-        require(
-            length < self.max_len, f"A prompt of {length} tokens leaves no room in max_len {self.max_len}: raise it."
-        )
         budget = min(int(params.max_tokens), self.max_len - length)
         require(
             length + budget + self._scheduler.width <= capacity,
@@ -182,32 +186,33 @@ class Engine:
         if params.stop_strings:
             frontend.require_tokenizer()
         expected = frontend.encode_hint(encoded.hint if hint is None else hint)[: self.max_len]
-        hinted = bool(expected) and self._takes_hints()
-
         text = TextStream(frontend, params.stop_strings, encoded, params.skip_special_tokens)
-        output = Output(next(self._ids), encoded.token_ids, text)
-        mode = Mode(params.penalizes, params.truncates, logprobs is not None, hinted)
-        request = Request(output, params, mode, budget, stop_ids, encoded.tiles, logprobs or 0, hint=expected)
-        self._requests[output.request_id] = request
-        self._scheduler.waiting.append(request)
+
+        with self._exclusive():
+            hinted = bool(expected) and self._takes_hints()
+            output = Output(next(self._ids), encoded.token_ids, text)
+            mode = Mode(params.penalizes, params.truncates, logprobs is not None, hinted)
+            request = Request(output, params, mode, budget, stop_ids, encoded.tiles, logprobs or 0, hint=expected)
+            self._requests[output.request_id] = request
+            self._scheduler.add(request)
         return output
 
     def abort(self, output: Output) -> None:
         """End a request and free its slot and pages. A finished one is left as it is."""
-        if (request := self._requests.get(output.request_id)) and request.output is output:
-            output.finish_reason = "abort"
-            self._release(request)
+        with self._exclusive():
+            self._abort(output)
 
     def step(self) -> list[Output]:
         """Advance every request. Returns the outputs that grew, finished ones included."""
         scheduler, launched = self._scheduler, []
-        with self._on_device():
-            if decoding := list(scheduler.decoding):
-                launched.append(self._decode(decoding, Mode.serving({r.mode for r in decoding})))
-            launched += self._prefill()
-        if self._overlap:
-            launched, self._unread = self._unread, launched
-        return self._record(launched)
+        with self._exclusive():
+            with self._on_device():
+                if decoding := list(scheduler.decoding):
+                    launched.append(self._decode(decoding, Mode.serving({r.mode for r in decoding})))
+                launched += self._prefill()
+            if self._overlap:
+                launched, self._unread = self._unread, launched
+            return self._record(launched)
 
     @property
     def busy(self) -> bool:
@@ -215,16 +220,33 @@ class Engine:
         return bool(self._requests)
 
     def warm_up(
-        self, params: SamplingParams | None = None, *, logprobs: int | None = None, hints: bool = False
+        self,
+        params: SamplingParams | None = None,
+        *,
+        logprobs: int | None = None,
+        hints: bool = False,
+        trees: bool = True,
     ) -> None:
-        """Capture every batch size's graph for requests like `params` now, and not on first use."""
+        """Capture every batch size's graph for requests like `params` now, and not on first use.
+
+        Without `trees`, the automatic choice captures those only once it expects them to pay.
+        """
         params = self.target.frontend.generation.fill(params or SamplingParams())
-        mode = Mode(params.penalizes, params.truncates, logprobs is not None, hints and self._takes_hints())
-        with self._on_device():
-            if (draft := self._fixed_draft(mode)) is not None:
-                self._launch.prepare(mode, lambda _: [draft])
-            elif self._automatic is not None:
-                self._launch.prepare(mode, self._automatic.drafts_for)
+        with self._exclusive():
+            mode = Mode(params.penalizes, params.truncates, logprobs is not None, hints and self._takes_hints())
+            with self._on_device():
+                if (draft := self._fixed_draft(mode)) is not None:
+                    self._launch.prepare(mode, lambda _: [draft])
+                elif self._automatic is not None:
+                    self._launch.prepare(mode, self._automatic.drafts_for if trees else lambda _: [NO_DRAFT, CHAIN])
+
+    def _encode(self, prompt: Prompt) -> EncodedPrompt:
+        encoded = self.target.frontend.encode(prompt)
+        length = len(encoded.token_ids)
+        require(
+            length < self.max_len, f"A prompt of {length} tokens leaves no room in max_len {self.max_len}: raise it."
+        )
+        return encoded
 
     def _takes_hints(self) -> bool:
         """Allocates for them on the first call, so that an engine that gets none pays nothing."""
@@ -267,9 +289,35 @@ class Engine:
                         self._release(request)
         return grown
 
+    def _abort(self, output: Output) -> None:
+        if (request := self._requests.get(output.request_id)) and request.output is output:
+            output.finish_reason = "abort"
+            self._release(request)
+
+    def _abandon(self, outputs: Iterable[Output]) -> None:
+        """Abort them now or, if another thread is in the engine, on the next call."""
+        self._abandoned += [output for output in outputs if output.finish_reason is None]
+        if self._abandoned:
+            with suppress(SpecdecError), self._exclusive():
+                pass
+
     def _release(self, request: Request) -> None:
         self._scheduler.release(request)
         del self._requests[request.output.request_id]
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        """Refuses a second thread, which would take the first one's results and leave it waiting for good."""
+        require(
+            self._lock.acquire(blocking=False),
+            "Another thread is using this engine: give all the prompts to one call, or guard the engine with a lock.",
+        )
+        try:
+            while self._abandoned:
+                self._abort(self._abandoned.pop())
+            yield
+        finally:
+            self._lock.release()
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
@@ -277,26 +325,6 @@ class Engine:
         device = self.target.device
         with torch.inference_mode(), torch.cuda.device(device if device.type == "cuda" else -1):
             yield
-
-
-def paired(
-    prompts: Iterable[Prompt],
-    params: SamplingParams | Iterable[SamplingParams] | None,
-    hints: Iterable[Expected | None] | None,
-) -> Iterator[tuple[Prompt, SamplingParams | None, Expected | None]]:
-    require(isinstance(hints, Iterable | None) and not isinstance(hints, str), "Give a list of hints: wrap one in [ ].")
-    each = iter(params) if isinstance(params, Iterable) else repeat(params)
-    expected = repeat(None) if hints is None else iter(hints)
-    for index, prompt in enumerate([prompts] if isinstance(prompts, str) else prompts):
-        require(not isinstance(prompt, int | Mapping), "Give a list of prompts: wrap one in [ ].")
-        yield prompt, next_of(each, f"{index} SamplingParams"), next_of(expected, f"{index} hints")
-
-
-def next_of(items: Iterator[Any], counted: str) -> Any:
-    try:
-        return next(items)
-    except StopIteration:
-        raise SpecdecError(f"There are more prompts than the {counted}: give one each.") from None
 
 
 def quantize_drafter(drafter: Drafter, target: Target, body: str, head: str) -> None:

@@ -11,6 +11,7 @@ from specdec.drafters.interface import Drafter, DraftInput
 from specdec.engine.backlog import Backlog
 from specdec.engine.drafts import CHAIN, NO_DRAFT, Draft
 from specdec.engine.hints import Hints
+from specdec.engine.isolation import isolated
 from specdec.engine.positions import ShiftedSlotState
 from specdec.engine.proposals import checked_drafts, checked_scores, usable_scores
 from specdec.engine.request import Request
@@ -55,7 +56,8 @@ class HintsAlone(NoDrafter):
 class Runner:
     def __init__(self, target: Target, drafter: Drafter, layout: CacheLayout, pauses: bool = False) -> None:
         """With `pauses`, steps of NO_DRAFT leave the drafter out, and go into a backlog for it."""
-        self.decoder, self.vision, self.drafter, self.ops = target.decoder, target.vision, drafter, target.decoder.ops
+        self.decoder, self.vision, self.ops = target.decoder, target.vision, target.decoder.ops
+        self.given_drafter = drafter
         self.claim = drafter._claim = object()
         drafter.attach(target, layout)
         self.cache = self.decoder.new_cache(layout)
@@ -66,14 +68,15 @@ class Runner:
             self.state: SlotState = ShiftedSlotState(layout, vocab_size, self.sampler, self.vision)
         else:
             self.state = SlotState(layout, vocab_size, self.sampler)
-        self.backlog = Backlog(self.state, drafter, target.config.shape.hidden) if pauses else None
+        self.drafter = isolated(drafter, self.state)
+        self.backlog = Backlog(self.state, self.drafter, target.config.shape.hidden) if pauses else None
         self.growth, self.lacks_scores = Growth(), False
         self.hints: Hints | None = None  # from the first request that has one
 
     def check_drafter_is_ours(self) -> None:
         """A second `attach` replaces the state that our requests, and our graphs, rely on."""
         require(
-            self.drafter._claim is self.claim or type(self.drafter).attach is Drafter.attach,
+            self.given_drafter._claim is self.claim or type(self.given_drafter).attach is Drafter.attach,
             "This engine's drafter now serves a newer engine: give each engine its own drafter object.",
         )
 
@@ -174,5 +177,5 @@ class Runner:
 
     def note_lack_of_scores(self) -> None:
         if not self.lacks_scores and self.backlog is None:
-            log.warning("%s gives no candidates and scores, so it drafts chains", type(self.drafter).__name__)
+            log.warning("%s gives no candidates and scores, so it drafts chains", type(self.given_drafter).__name__)
         self.lacks_scores = True

@@ -1,4 +1,4 @@
-from collections import deque
+from collections import OrderedDict, deque
 from typing import NamedTuple
 
 from specdec.cache.pages import CacheLayout, PagePool
@@ -18,19 +18,23 @@ class Scheduler:
         self.width, self.prefill_tokens = width, prefill_tokens
         self.pool = PagePool(layout)
         self.free_slots = list(reversed(range(layout.slots - 1)))
-        self.waiting: deque[Request] = deque()
+        self.waiting: OrderedDict[Request, None] = OrderedDict()  # a queue that any request can leave at once
         self.prefilling: deque[Request] = deque()
         self.decoding: list[Request] = []
+
+    def add(self, request: Request) -> None:
+        self.waiting[request] = None
 
     def admit(self) -> list[Request]:
         admitted = []
         while self.waiting and self.free_slots:
-            request = self.waiting[0]
+            request = next(iter(self.waiting))
             # A window is written whole, even when one token of it may be kept.
             if (pages := self.pool.take(len(request.prompt) + request.budget + self.width)) is None:
                 break
             request.output.slot, request.pages = self.free_slots.pop(), pages
-            admitted.append(self.waiting.popleft())
+            del self.waiting[request]
+            admitted.append(request)
         self.prefilling.extend(admitted)
         return admitted
 
@@ -48,7 +52,7 @@ class Scheduler:
 
     def release(self, request: Request) -> None:
         if request.slot < 0:
-            self.waiting.remove(request)
+            del self.waiting[request]
             return
         (self.decoding if request.prefilled == len(request.prompt) else self.prefilling).remove(request)
         self.free_slots.append(request.slot)

@@ -1,7 +1,12 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import MappingProxyType
+
+import pandas as pd
 import pytest
 from tiny import save_drafter, save_target
 
-from specdec import Engine, SamplingParams, SpecdecError
+from specdec import Chat, Drafter, Engine, SamplingParams, SpecdecError
 from specdec.engine.settings import EngineSettings
 
 
@@ -44,6 +49,15 @@ def test_bad_settings(folder, settings, words):
         ([[1.5]], None, "must be a string"),
         ([1, 2], None, "list of prompts"),
         ([{"role": "user", "content": "hi"}], None, "list of prompts"),
+        ({"role": "user", "content": "hi"}, None, "list of prompts, not a dict"),
+        (MappingProxyType({"a": "hi"}), None, "list of prompts"),
+        ({}, None, "list of prompts"),
+        (pd.DataFrame({"prompt": ["hi"]}), None, "list of prompts"),
+        (Chat([{"role": "user", "content": "hi"}]), None, "list of prompts"),
+        (None, None, "list of prompts"),
+        (b"hello", None, "list of prompts, not a bytes"),
+        ([[1], b"hello"], None, r"prompts\[1\]: A prompt must be a string"),
+        ([bytearray(b"hello")], None, "must be a string"),
         (["\ud800"], None, "surrogate"),
         ([[1], [2]], [SamplingParams(max_tokens=2)], "give one each"),
         ([[1]], {"max_tokens": 2}, "SamplingParams"),
@@ -56,6 +70,54 @@ def test_bad_requests_leave_the_engine_usable(target, method, prompts, params, w
     refused(lambda: list(getattr(engine, method)(prompts, params or short)), words)
     assert not engine.busy
     assert len(engine.generate([[1]], short)[0].token_ids) == 2
+
+
+def test_a_bad_prompt_among_many_is_named_before_any_is_queued(target, monkeypatch):
+    engine = Engine(target)
+    monkeypatch.setattr(engine._scheduler, "add", lambda _: pytest.fail("A request was queued."))
+    refused(lambda: engine.generate([[1]] * 59_999 + [[]]), r"prompts\[59999\]: A prompt is empty")
+
+
+def test_aborting_takes_no_longer_at_the_end_of_a_long_queue(target):
+    engine = Engine(target)
+    outputs, began = [engine.add([1]) for _ in range(8000)], time.process_time()
+    for output in reversed(outputs):
+        engine.abort(output)
+    assert time.process_time() - began < 0.25 and not engine.busy  # a search of the queue takes over twice that
+
+
+class Calling(Drafter):
+    """Runs `during` in the middle of its engine's first step."""
+
+    block_size, during = 2, None
+
+    def propose(self, request):
+        during, self.during = self.during, None
+        return during and during()
+
+
+def test_a_second_thread_is_refused_and_harms_nothing(target):
+    drafter, params = Calling(), SamplingParams(8, ignore_eos=True)
+    engine, (answer,) = Engine(target, drafter), Engine(target).generate([[1]], params)
+    stream = engine.stream([[2]], params)
+    _, streamed = next(stream)
+
+    def intrude():
+        for call in (engine.step, engine.warm_up, lambda: engine.abort(streamed), lambda: engine.add([1])):
+            refused(call, "Another thread is using this engine")
+        for call in (lambda: engine.generate([[1]]), lambda: list(engine.stream([[1]])), lambda: next(stream)):
+            refused(call, "Another thread is using this engine")
+
+    with ThreadPoolExecutor(1) as other:
+        drafter.during = lambda: other.submit(intrude).result()
+        assert engine.generate([[1]], params)[0].token_ids == answer.token_ids
+        assert streamed.finish_reason == "abort" and not engine.busy
+
+        # The engine, and even a stream of it, may pass from one thread to another.
+        assert other.submit(engine.generate, [[1]], params).result()[0].token_ids == answer.token_ids
+        stream = engine.stream([[1]], params)
+        other.submit(next, stream).result()
+        assert list(stream)[-1][1].token_ids == answer.token_ids
 
 
 def test_a_lone_string_is_one_prompt(target):

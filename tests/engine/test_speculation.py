@@ -1,12 +1,12 @@
 """Whatever is drafted, the tokens and the state are those of plain decoding."""
 
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from itertools import cycle
 from random import Random
 
 import pytest
 import torch
-from tiny import ScriptedDrafter
+from tiny import BranchingDrafter, ScriptedDrafter
 
 from specdec import Drafter, Proposal, SamplingParams, SpecdecError
 from specdec.drafters.checkpoint import DrafterCheckpoint
@@ -115,6 +115,48 @@ def test_short_empty_and_impossible_drafts_are_only_wrong(build):
     engines = [build(drafter), build(drafter)]  # it has no state to attach, so it may be shared
     for engine in engines:
         assert tokens(engine.generate(PROMPTS, GREEDY)) == tokens(build().generate(PROMPTS, GREEDY))
+
+
+@pytest.mark.parametrize("method", ["__len__", "__bool__"])
+def test_a_drafter_that_is_false_is_used(build, method):
+    drafter = type("Empty", (Guessing,), {method: lambda _: False})([1, 2, 3])
+    assert set(build(drafter).generate(PROMPTS[:1], SamplingParams(4))[0].step_drafts) == {3}
+
+
+class Scribbling(BranchingDrafter):
+    """Overwrites, and then reshapes, all that it is handed."""
+
+    feature_layers = (2,)  # the last layer's are the very states that the head reads
+
+    def spoil(self, *handed):
+        for thing in handed:
+            if isinstance(thing, torch.Tensor):
+                thing.fill_(1).unsqueeze_(0)
+            elif is_dataclass(thing):
+                self.spoil(*vars(thing).values())
+                vars(thing).update(dict.fromkeys(vars(thing)))
+
+    def propose(self, request):
+        proposal = super().propose(request)
+        self.spoil(request)
+        return proposal
+
+    observe = commit = spoil
+
+
+@pytest.mark.parametrize("draft", ["chain", "tree", "auto"])
+def test_nothing_that_a_drafter_writes_changes_the_output(build, draft):
+    params = replace(SAMPLED, max_tokens=24, repetition_penalty=1.3)
+    answers = build().generate(PROMPTS, params)
+    hints = [None, None, None, answers[3].token_ids]
+    engine = build(Scribbling(answers), draft=draft, max_batch=3, max_len=64, prefill_tokens=8)
+    outputs = engine.generate(PROMPTS, params, hints=hints)
+    assert tokens(outputs) == tokens(answers) and max(outputs[0].step_lengths) > 1
+
+
+def test_our_own_drafters_get_no_copies(build, drafter_folder):
+    drafter = DFlashDrafter(DrafterCheckpoint.read(drafter_folder))
+    assert build(drafter)._runner.drafter is drafter
 
 
 def test_a_draft_longer_than_the_block_is_refused(build):

@@ -69,7 +69,9 @@ def test_loops_are_reported_apart(target, monkeypatch):
     assert result["speeds"][1]["prompts"] == 2
 
 
-def test_a_lossy_engine_fails(target):
+def test_a_lossy_engine_fails(target, monkeypatch):
+    monkeypatch.setattr("specdec.engine.runner.isolated", lambda drafter, state: drafter)
+
     class Vandal(ScriptedDrafter):
         def propose(self, request):
             request.tokens[request.batch.slots, request.batch.starts] = (request.anchors + 1) % 64
