@@ -34,12 +34,11 @@ class TextStream:
         self.naming = {stop: shown for stop in stops if (shown := self.without_hidden(stop)) != stop}
 
     def advance(self, token_ids: list[int]) -> None:
-        """With stop strings a token at a time, so that the end does not depend on how the tokens were grouped."""
+        """Near a stop string a token at a time, so that the end does not depend on how the tokens were grouped."""
+        singly = len(token_ids) - self.read > 1 and self.may_stop(token_ids)
         while self.read < len(token_ids) and not self.stopped:
-            start, self.read = self.read, self.read + 1 if self.stops else len(token_ids)
-            self.open = self.open + [token for token in token_ids[start : self.read] if token not in self.hidden]
-            spell = self.frontend.spell
-            self.pending = spell(self.lead + self.open)[len(spell(self.lead)) :]
+            start, self.read = self.read, self.read + 1 if singly else len(token_ids)
+            self.open, self.pending = self.extended(token_ids[start : self.read])
             if (at := self.find_stop(token_ids)) is not None:
                 self.settled, self.pending, self.stopped = (self.settled + self.pending)[:at], "", True
             elif self.open and self.ends_whole(self.open[-1], self.pending):
@@ -54,16 +53,36 @@ class TextStream:
         starts = (n for stop in wanted for n in range(1, len(stop) + 1) if self.settled.endswith(stop[:n]))
         return self.settled[: len(self.settled) - max(starts, default=0)]
 
+    def extended(self, fresh: list[int]) -> tuple[list[int], str]:
+        """The open tokens with those of `fresh` that are printed, and their text."""
+        spell, tokens = self.frontend.spell, self.open + [token for token in fresh if token not in self.hidden]
+        return tokens, spell(self.lead + tokens)[len(spell(self.lead)) :]
+
+    def may_stop(self, token_ids: list[int]) -> bool:
+        """Whether a stop string can end among the tokens not yet read. A spoiled run of bytes may hide one."""
+        if not self.stops or self.stopped:
+            return False
+        _, text = self.extended(token_ids[self.read :])
+        return (
+            INCOMPLETE in text
+            or any(stop in self.settled[-len(stop) :] + text for stop in self.stops)
+            or any(not self.hidden.isdisjoint(token_ids[self.reach(stop) :]) for stop in self.naming)
+        )
+
+    def reach(self, stop: str) -> int:
+        """The first token that a stop string ending here could take in, since a token is a byte or more."""
+        return max(0, self.read - len(stop.encode()) - 1)
+
     def find_stop(self, token_ids: list[int]) -> int | None:
         """Where the text is to be cut, if the last token read completes a stop string."""
         text = self.settled + self.pending
         whole = self.settled + self.pending.rstrip(INCOMPLETE)
         found = [whole.find(stop, max(0, len(self.settled) - len(stop))) for stop in self.stops]
         for stop, shown in self.naming.items():
-            recent = token_ids[max(0, self.read - len(stop.encode()) - 1) : self.read]  # a token is a byte or more
-            if stop in self.frontend.spell(recent):
-                at = text.rfind(shown, max(0, len(self.settled) - len(shown)))
-                found.append(at if at >= 0 else len(text))
+            recent, start = token_ids[self.reach(stop) : self.read], max(0, len(self.settled) - len(shown))
+            possible = shown.strip() in text[start:] and not self.hidden.isdisjoint(recent)  # spares the decoding
+            if possible and stop in self.frontend.spell(recent):
+                found.append(at if (at := text.rfind(shown, start)) >= 0 else len(text))
         return min((at for at in found if at >= 0), default=None)
 
     def ends_whole(self, token: int, text: str) -> bool:

@@ -18,7 +18,7 @@ class QwenProcessor:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
         stored, _ = ProcessorMixin.get_processor_dict(config.processor_folder)
-        self.tokenizer, self.chat_template = tokenizer, stored.get("chat_template") or tokenizer.chat_template
+        self.chat_template = stored.get("chat_template") or tokenizer.chat_template
         self.image_processor: Any = Qwen2VLImageProcessorPil.from_pretrained(config.processor_folder)
         self.image_token: str = tokenizer.convert_ids_to_tokens(config.source.image_token_id)
         require(self.image_token, f"{config.name} has an image_token_id that its tokenizer lacks: use its own files.")
@@ -28,9 +28,6 @@ class QwenProcessor:
             f"{config.name} has a processor that cuts other patches than its vision tower reads: use its own files.",
         )
         self.token_side: int = options.patch_size * options.merge_size  # in pixels
-
-    def apply_chat_template(self, messages: Sequence[dict[str, Any]], **options: Any) -> str:
-        return self.tokenizer.apply_chat_template(messages, chat_template=self.chat_template, **options)
 
     def lay_out_images(self, text: str, images: Sequence[Image]) -> tuple[str, list[Tensor]]:
         """The text with each image's marker expanded to its tokens, and each image as one uint8 tile [3, H, W]."""
