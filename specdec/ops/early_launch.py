@@ -4,20 +4,12 @@ That hides the gap between two launches, and lets a GEMM fetch its weights ahead
 `launch_pdl` must call `wait_for_inputs` before it reads or writes anything else, on every path.
 """
 
-from functools import cache
-
-import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
 from specdec.ops.formats_kernel import INTERPRETED
-
-
-@cache
-def launches_early(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.version.cuda is not None and torch.cuda.get_device_capability(device)[0] >= 9
 
 
 @triton.jit

@@ -1,6 +1,5 @@
 """How kernels write and read FP8 and NVFP4."""
 
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -8,16 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from specdec.ops.card import card_of
 from specdec.ops.formats import BLOCK, FP8, Activations, InputFormat, Quantized
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 FP4_SHRINK = tl.constexpr(128.0)  # `expand_fp4` gives values that are smaller by this
-
-
-@cache
-def has_fp4(device: torch.device) -> bool:
-    """Whether the device has FP4 instructions, as Blackwell does."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (10, 0)
 
 
 class Output(NamedTuple):
@@ -36,7 +30,7 @@ def new_output(like: Tensor, rows: int, width: int, into: InputFormat | None) ->
         codes, scales = like.new_empty(rows, width, dtype=FP8), like.new_empty(rows, dtype=torch.float32)
         return Output(Quantized(codes, scales, None, like.dtype), codes, {"scales": scales})
     codes, scales = like.new_empty(rows, width // 2, dtype=torch.uint8), like.new_empty(rows, width // BLOCK, dtype=FP8)
-    options = {"scales": scales, "fp4_scale": into.scale, "NATIVE": has_fp4(like.device)}
+    options = {"scales": scales, "fp4_scale": into.scale, "NATIVE": card_of(like.device).has_fp4}
     return Output(Quantized(codes, into.scale.expand(rows), scales, like.dtype), codes, options)
 
 

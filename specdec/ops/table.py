@@ -16,6 +16,7 @@ from torch import Tensor
 
 from specdec.errors import SpecdecError
 from specdec.ops import nvrtc
+from specdec.ops.card import OLDEST, card_of
 from specdec.ops.formats import Activations
 from specdec.ops.step import Window
 from specdec.ops.tree import Path, Tree
@@ -87,6 +88,11 @@ def choose_ops(backend: str, device: torch.device, dtype: torch.dtype) -> Ops:
             raise SpecdecError("Triton is not installed: pip install triton, or use the backend 'reference'.")
         if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
             raise SpecdecError("The backend 'triton' needs a GPU: use 'reference' on this machine.")
+        if (capability := card_of(device).capability) < OLDEST:
+            raise SpecdecError(
+                f"The kernels need a GPU of sm_{OLDEST} (Ampere) or later, and this one is sm_{capability}: "
+                "use target.backend=reference, or device=cpu."
+            )
         if dtype == torch.float64:
             raise SpecdecError(f"The backend {backend!r} has no float64: use float32, or the backend 'reference'.")
     log.info("Using %s ops on %s in %s", backend, device, str(dtype).removeprefix("torch."))

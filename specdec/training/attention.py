@@ -10,12 +10,29 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from specdec.layers.attention import Attention
+from specdec.ops.card import HOPPER, card_of
 from specdec.ops.rope_write.reference import rotate
 from specdec.training.batches import TrainingBatch
 
 TILE = 128
 # With this mask, PyTorch's own choice for small heads takes twice as long.
 SMALL_HEADS: Any = {"fwd_BLOCK_M": 128, "fwd_BLOCK_N": 64, "fwd_num_warps": 8, "fwd_num_stages": 3}
+
+
+def flex_options(dim: int, element_size: int, shared_bytes: int) -> Any:
+    """FlexAttention's tiles. PyTorch's own go by the card's generation, and can exceed its shared memory."""
+    if dim <= 64 and element_size == 2:
+        return SMALL_HEADS
+    if shared_bytes >= HOPPER.shared_bytes:
+        return None
+    # Either pass holds four tiles of heads, and scores that take less than a fifth.
+    head_bytes = element_size << (dim - 1).bit_length()
+    rows = 64 if element_size == 2 else 16  # exact float32 products of more would spill
+    while rows > 16 and 5 * rows * head_bytes > shared_bytes:
+        rows //= 2
+    forward = {"fwd_BLOCK_M": 2 * rows, "fwd_BLOCK_N": rows, "fwd_num_warps": 8 if rows == 64 else 4}
+    backward = {"bwd_BLOCK_M1": rows, "bwd_BLOCK_N1": rows, "bwd_BLOCK_M2": rows, "bwd_BLOCK_N2": rows}
+    return {"num_stages": 2, **forward, **backward}
 
 
 def key_ranges(batch: TrainingBatch, causal: bool, window: int | None) -> Tensor:
@@ -78,6 +95,9 @@ class BlockAttention:
     rotation: Tensor  # [C + A * T, D]
     masks: dict[tuple[bool, int | None], BlockMask | list[tuple[Tensor, Tensor, Tensor]]]  # by (causal, window)
 
+    def __post_init__(self) -> None:
+        self.shared_bytes = card_of(self.context.device).shared_bytes  # here, since the call is compiled
+
     def __call__(self, layer: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         (q_norm, k_norm), eps = layer.head_norms(), layer.shape.eps
         context_k, context_v = layer.keys_and_values(self.context)
@@ -86,10 +106,8 @@ class BlockAttention:
         q, k, v = (x[None].transpose(1, 2) for x in (q, k, torch.cat([context_v, v])))  # [1, heads, N, D]
         mask = self.masks[layer.causal, layer.window]
         if isinstance(mask, BlockMask):
-            small = layer.shape.head_dim <= 64 and q.dtype.itemsize == 2
-            out = flex_attention(
-                q, k, v, block_mask=mask, enable_gqa=True, kernel_options=SMALL_HEADS if small else None
-            )
+            options = flex_options(layer.shape.head_dim, q.dtype.itemsize, self.shared_bytes)
+            out = flex_attention(q, k, v, block_mask=mask, enable_gqa=True, kernel_options=options)
         else:
             parts = [
                 F.scaled_dot_product_attention(

@@ -4,11 +4,13 @@ import shutil
 import pytest
 import torch
 from ops import emulator
+from ops.cards import pretend
 from ops.cases import on_gpu
 from ops.delta_cases import delta_inputs, drift, filled_ring, random_trees, recurrence, relative_error, rows_batch, take
 
 from specdec.errors import SpecdecError
 from specdec.ops import nvrtc
+from specdec.ops.card import card_of
 from specdec.ops.delta import DeltaShape
 from specdec.ops.replay_commit import kernel as commit_kernel
 from specdec.ops.replay_commit import reference as commit_reference
@@ -145,7 +147,10 @@ def test_commit_moves_only_the_cursors_of_rows_that_flushed(device):
         assert folded.tolist() == [100, 37, 24, 0, 9]
 
 
-@pytest.mark.parametrize(("arch", "window"), [("sm_80", 16), ("sm_90a", 16), ("sm_90a", 32), ("sm_100a", 16)])
+@pytest.mark.parametrize(
+    ("arch", "window"),
+    [("sm_80", 16), ("sm_86", 32), ("sm_89", 16), ("sm_90a", 16), ("sm_90a", 32), ("sm_100a", 16), ("sm_120", 32)],
+)
 def test_nvrtc_builds_the_kernel_once(arch, window, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     source = cuda.Variant(QWEN, ring_size(window), window // 16, window == 32, cuda.Tuning()).source()
@@ -176,7 +181,8 @@ def test_the_cuda_backend_refuses_what_it_cannot_do(shape, dtype, cause):
         check(load_ops("cuda").replay_verify, shape, 4, 4, [1], dtype, "cpu")
 
 
-def test_auto_says_once_that_it_takes_triton(device, caplog):
+def test_auto_says_once_that_it_takes_triton(device, caplog, monkeypatch):
+    pretend(card_of(device), monkeypatch.setattr)
     cuda.serves.cache_clear()
     verify = choose_ops("auto", torch.device("cuda"), torch.float32).replay_verify
     with caplog.at_level(logging.WARNING):

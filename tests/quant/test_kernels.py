@@ -1,17 +1,14 @@
 """The quantized GEMM and the fused producers against their references, and through the real compiler."""
 
-import json
-import os
-import subprocess
-import sys
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import triton.language as tl
+from ops.cards import CARDS, pretend
 from ops.cases import among_nans, assert_close, on_gpu, paged_inputs
+from ops.compiling import fits, kernels_of
 from triton.runtime import interpreter
 
 from specdec.evaluation import quantized_bench
@@ -21,6 +18,7 @@ from specdec.ops.table import load_ops
 from specdec.quant.rounding import round_to_nearest
 
 KERNELS, REFERENCES = load_ops("triton"), load_ops("reference")
+WITH_FP8 = [89, 90, 100, 120]
 TYPES = {tl.float8e4nv: torch.float8_e4m3fn, tl.bfloat16: torch.bfloat16}
 TYPES |= {tl.float16: torch.float16, tl.float32: torch.float32}
 
@@ -92,7 +90,8 @@ def test_the_gemm_matches_the_reference(rows, channels, depth, dtype, format, ro
     assert not kernel.arrival_counters(actual.device).any()
 
 
-def test_the_native_path_gives_dot_scaled_its_operands(monkeypatch, device):
+@pytest.mark.parametrize("capability", [100, 120])
+def test_the_native_path_gives_dot_scaled_its_operands(capability, monkeypatch, device):
     """The interpreter lacks the instruction, so it gets one that follows Triton's description of it."""
     if device.type == "cuda":
         pytest.skip("the test above runs the real one, where there is one")
@@ -104,7 +103,7 @@ def test_the_native_path_gives_dot_scaled_its_operands(monkeypatch, device):
         a, b = (unpack_fp4(own) * scale.repeat_interleave(16, 1) for own, scale in zip(codes, scales))
         return tl.tensor(interpreter.TensorHandle(total.handle.data + (a @ b.T).numpy(), tl.float32), total.type)
 
-    monkeypatch.setattr(kernel, "has_fp4", lambda device: True)
+    pretend(CARDS[capability], monkeypatch.setattr)
     monkeypatch.setattr(tl, "dot_scaled", dot_scaled)
     x, weight = gemm_inputs(5, 130, 2064, "nvfp4", True, torch.float32, device)
     assert_close(KERNELS.quantized_linear(x, weight, None), REFERENCES.quantized_linear(x, weight, None))
@@ -176,13 +175,14 @@ def test_the_benchmarks_run_what_they_name(monkeypatch, device):
     assert len(gemms) == 11 and all(row["microseconds"] == row["up"] + row["down"] > 0 for row in gemms)
 
 
-@pytest.mark.parametrize("capability", [90, 100])
-def test_the_kernels_compile_to_the_instructions_that_they_are_for(capability):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("compile_quantized.py"), str(capability)]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    kernels = [json.loads(line) for line in result.stdout.splitlines()]
+@pytest.fixture(scope="module")
+def compiled():
+    return kernels_of("quant.compile_quantized", *WITH_FP8)
+
+
+@pytest.mark.parametrize("capability", WITH_FP8)
+def test_the_kernels_compile_to_the_instructions_that_they_are_for(compiled, capability):
+    kernels = [kernel for kernel in compiled if kernel["card"] == capability]
     assert len(kernels) >= 8
     for found in kernels:
-        assert found["has_instruction"] and found["shared"] < 227 * 1024 and found["spilled"] <= 64, found
+        assert found["has_instruction"] and found["fused"] and fits(found), found

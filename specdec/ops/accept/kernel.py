@@ -2,7 +2,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.early_launch import launches_early, wait_for_inputs
+from specdec.ops.card import launch_options
+from specdec.ops.early_launch import wait_for_inputs
 
 
 @triton.jit(
@@ -67,6 +68,6 @@ def accept(
         stops.stride(0),
         max(32, triton.next_power_of_2(width)),
         num_warps=1,
-        launch_pdl=launches_early(window.device),
+        **launch_options(window.device),
     )
     return out

@@ -3,7 +3,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.early_launch import launches_early, wait_for_inputs
+from specdec.ops.card import launch_options
+from specdec.ops.early_launch import wait_for_inputs
 from specdec.ops.formats import Activations, InputFormat
 from specdec.ops.formats_kernel import new_output, store_quantized
 from specdec.ops.strides import dense_rows
@@ -59,6 +60,6 @@ def add_norm(
         block,
         **normed.options,
         num_warps=4 if block <= 2048 else 8,
-        launch_pdl=launches_early(x.device),
+        **launch_options(x.device),
     )
     return normed.result, totals

@@ -14,8 +14,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from specdec.errors import SpecdecError
 from specdec.ops.batch import Batch, lineage
-from specdec.ops.early_launch import launches_early, wait_for_inputs
+from specdec.ops.card import Card, card_of, launch_options
+from specdec.ops.early_launch import wait_for_inputs
 from specdec.ops.formats import Activations, InputFormat
 from specdec.ops.formats_kernel import channels_per_program, new_output, store_quantized, warps_for
 from specdec.ops.quantize.kernel import quantize
@@ -24,6 +26,7 @@ from specdec.ops.strides import dense_rows
 MAX_SPLITS = 32
 MOST_FUSED_SPLITS = 4  # a token's one program is slower at more than two launches are
 CHUNK = 512  # channels that one program combines and rounds to NVFP4
+SMALLEST_DOT = 16
 UNBOUNDED = 2**30  # further than any key, and still safe to add to an index in int32
 
 
@@ -38,12 +41,32 @@ class Launch(NamedTuple):
 
 
 @cache
-def choose_launch(queries: int, dim: int, element_size: int) -> Launch:
-    """Settings for rows of up to `queries` packed queries. Each distinct tile is a compilation, so they are few."""
+def choose_launch(queries: int, dim: int, element_size: int, card: Card) -> Launch:
+    """Settings for rows of up to `queries` packed queries: Hopper's, with tiles halved until they fit the card."""
+    launch = tuned_launch(queries, dim, element_size)
+    while shared_bytes(launch, dim, element_size, card) > card.shared_bytes:
+        if launch.keys > SMALLEST_DOT:
+            launch = launch._replace(keys=launch.keys // 2)
+        elif launch.queries > SMALLEST_DOT:
+            launch = launch._replace(queries=launch.queries // 2, warps=4)
+        else:
+            raise SpecdecError(f"Attention heads of size {dim} do not fit this GPU: use the backend 'reference'.")
+    return launch
+
+
+def shared_bytes(launch: Launch, dim: int, element_size: int, card: Card) -> int:
+    """What Triton sets aside: the queries, their scores, the tiles of keys and values in flight, and a little more."""
+    tiles = launch.stages // 2 + card.has_async_products  # such a product holds on to its tile while more arrive
+    heads = launch.queries + 2 * tiles * launch.keys
+    return (heads * triton.next_power_of_2(dim) + launch.queries * launch.keys) * element_size + 1024
+
+
+def tuned_launch(queries: int, dim: int, element_size: int) -> Launch:
+    """Each distinct tile is a compilation, so they are few."""
     small_heads, large_heads = dim <= 64, dim > 128
     if element_size == 4:  # exact float32 products bypass the tensor cores, and larger tiles would spill
         return Launch(16, 16 if large_heads else 32, 4 if small_heads else 8, 3, 256)
-    if queries <= 16:
+    if queries <= 16 or dim > 256:  # more rows of such heads would fit neither registers nor tensor memory
         return Launch(16, 64, 4, 5, 128 if large_heads else 512, 80 if small_heads else None)
     if queries <= 256:
         if small_heads:
@@ -256,9 +279,9 @@ def attention(
     tokens, heads, dim = q.shape
     rows, kv_heads = batch.slots.shape[0], keys.shape[1]
     group = heads // kv_heads
-    launch = choose_launch(batch.width * group, dim, q.element_size())
+    launch = choose_launch(batch.width * group, dim, q.element_size(), card_of(q.device))
     block_k = min(launch.keys, batch.page_size)
-    block_d = max(16, triton.next_power_of_2(dim))
+    block_d = max(SMALLEST_DOT, triton.next_power_of_2(dim))
     query_tiles = triton.cdiv(batch.width * group, launch.queries)
     most_splits = min(page_table.shape[1] * batch.page_size // launch.keys_per_split, MAX_SPLITS)
     splits = max(1, min(launch.programs // (rows * kv_heads * query_tiles), most_splits))
@@ -297,7 +320,7 @@ def attention(
         num_warps=launch.warps,
         num_stages=launch.stages,
         maxnreg=launch.registers,
-        launch_pdl=launches_early(q.device),
+        **launch_options(q.device),
     )
     if into is not None and splits <= MOST_FUSED_SPLITS:
         gate, width = None if gate is None else dense_rows(gate), heads * dim
@@ -312,7 +335,7 @@ def attention(
             *row_sizes,
             **rounded.options,
             num_warps=warps_for(2 * block),
-            launch_pdl=launches_early(q.device),
+            **launch_options(q.device),
         )
         return rounded.result
     if splits > 1:
@@ -326,7 +349,7 @@ def attention(
             out,
             *sizes,
             num_warps=max(1, block_s * block_d // 1024),
-            launch_pdl=launches_early(q.device),
+            **launch_options(q.device),
         )
     elif gate is not None:  # a batch that needs no splits is too large to notice these launches
         out *= gate.sigmoid().flatten(1)

@@ -3,7 +3,8 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.ops.batch import Batch
-from specdec.ops.early_launch import launches_early, wait_for_inputs
+from specdec.ops.card import launch_options
+from specdec.ops.early_launch import wait_for_inputs
 
 CHANNELS = 256  # of one program
 
@@ -57,5 +58,5 @@ def compact_pages(cache: Tensor, batch: Batch, nodes: Tensor) -> None:
         block_p,
         CHANNELS,
         num_warps=block_p // 4,
-        launch_pdl=launches_early(cache.device),
+        **launch_options(cache.device),
     )

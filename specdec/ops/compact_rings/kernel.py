@@ -5,8 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.ops.batch import Batch
+from specdec.ops.card import launch_options
 from specdec.ops.compact_pages.kernel import move_entries
-from specdec.ops.early_launch import launches_early, wait_for_inputs
+from specdec.ops.early_launch import wait_for_inputs
 
 
 @triton.jit(do_not_specialize=["slot_count", "width", "longest"], do_not_specialize_on_alignment=["slots"])
@@ -63,5 +64,5 @@ def compact_rings(
         *(slots, batch.width, longest),
         *(size, history, key_heads, heads, key_dim, value_dim, channels),
         *map(triton.next_power_of_2, extents),
-        launch_pdl=launches_early(keys.device),
+        **launch_options(keys.device),
     )

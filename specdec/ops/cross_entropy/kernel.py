@@ -3,6 +3,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from specdec.ops.card import launch_options
+
 # Large programs keep few rows in flight, so that the second pass finds much of its row in the L2 cache.
 CHUNK = 16384
 WARPS = 16
@@ -42,6 +44,13 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     losses = logits.new_empty(rows, dtype=torch.float32)
     block = min(CHUNK, triton.next_power_of_2(vocabulary))
     cross_entropy_kernel[(rows,)](
-        logits, labels.contiguous(), losses, logits.stride(0), vocabulary, block, num_warps=WARPS
+        logits,
+        labels.contiguous(),
+        losses,
+        logits.stride(0),
+        vocabulary,
+        block,
+        num_warps=WARPS,
+        **launch_options(logits.device, early=False),
     )
     return losses

@@ -1,5 +1,6 @@
 """Prefill through fla-core's chunked Triton kernels."""
 
+import os
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
@@ -26,6 +27,7 @@ SETTINGS = {
 @cache
 def chunked_rule() -> Callable[..., tuple[Tensor, Tensor]]:
     """fla is imported late, for that takes seconds which dense targets need not wait."""
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # as `launch_options` asks for our own kernels
     try:
         for path, wanted in SETTINGS.items():
             module, _, name = path.rpartition(".")

@@ -2,7 +2,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.early_launch import launches_early, wait_for_inputs
+from specdec.ops.card import launch_options
+from specdec.ops.early_launch import wait_for_inputs
 from specdec.ops.formats import Activations, InputFormat
 from specdec.ops.formats_kernel import channels_per_program, new_output, store_quantized, warps_for
 from specdec.ops.quantize.kernel import quantize
@@ -59,6 +60,6 @@ def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, into: InputF
         *sizes,
         **out.options,
         num_warps=warps,
-        launch_pdl=launches_early(x.device),
+        **launch_options(x.device),
     )
     return out.result

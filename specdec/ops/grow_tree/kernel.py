@@ -11,7 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.ops import tree
-from specdec.ops.early_launch import launches_early, wait_for_inputs
+from specdec.ops.card import launch_options
+from specdec.ops.early_launch import wait_for_inputs
 from specdec.ops.pick.noise_kernel import gumbel
 from specdec.ops.step import Window
 from specdec.ops.strides import dense_rows
@@ -149,7 +150,7 @@ def grow_kernel(
 def grow_tree(
     block: Window, candidates: Tensor | None, scores: Tensor | None, hint: Hint | None, nodes: int, growth: Growth
 ) -> Tree:
-    anchors, levels, early = block.anchors, levels_of(candidates, hint, nodes), launches_early(block.anchors.device)
+    anchors, levels, options = block.anchors, levels_of(candidates, hint, nodes), launch_options(block.anchors.device)
     assert levels > 0 and nodes <= tree.MAX_NODES, "there is something to grow, and its ancestors fit"
     rows, drafted, k, strides = len(anchors), 0, 0, (0, 0, 0)
     if candidates is not None and scores is not None:
@@ -174,9 +175,9 @@ def grow_tree(
         k,
         size,
         num_warps=max(1, size // 32),
-        launch_pdl=early,
+        **options,
     )
     drafts, parents, depths, ancestors = (anchors.new_empty(rows, n) for n in (nodes - 1, nodes, nodes, nodes))
     outputs, sizes = (drafts, parents, depths, ancestors), (*lengths, levels, nodes, k, size, 32 if nodes <= 32 else 64)
-    grow_kernel[(rows,)](children, candidates, guesses, *outputs, *sizes, num_warps=1, launch_pdl=early)
+    grow_kernel[(rows,)](children, candidates, guesses, *outputs, *sizes, num_warps=1, **options)
     return Tree(*outputs, levels + 1)

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.early_launch import launches_early, wait_for_inputs
+from specdec.ops.card import launch_options
+from specdec.ops.early_launch import wait_for_inputs
 
 BLOCK = 1024
 
@@ -37,6 +38,6 @@ def join_features(parts: Sequence[tuple[Tensor, Tensor | None]]) -> Tensor:
     (tokens, hidden), layers = xs[0].shape, len(parts)
     out = xs[0].new_empty(tokens, layers * hidden)
     join_features_kernel[tokens, layers, triton.cdiv(hidden, BLOCK)](
-        xs, residuals, out, summed, layers, hidden, BLOCK, launch_pdl=launches_early(out.device)
+        xs, residuals, out, summed, layers, hidden, BLOCK, **launch_options(out.device)
     )
     return out

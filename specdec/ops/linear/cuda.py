@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from specdec.ops import nvrtc
+from specdec.ops.card import card_of
 from specdec.ops.formats import Activations, Quantized
 from specdec.ops.linear import reference
 from specdec.ops.linear.tiling import LINE, MOST_SHARED_BYTES, Tiling, choose_tiling
@@ -45,7 +46,7 @@ def fits(operands: str, x: Tensor, weight: Tensor) -> bool:
 
 def scales_fit(x: Tensor, blocks: Tensor) -> bool:
     """A block holds all of its NVFP4 scales, and copies 16 at a time."""
-    tiling = choose_tiling("nvfp4", len(x), len(blocks), blocks.shape[1] // 16, processors(x.device))
+    tiling = choose_tiling("nvfp4", len(x), len(blocks), blocks.shape[1] // 16, card_of(x.device).processors)
     return blocks.is_contiguous() and can_copy(blocks) and tiling.shared_bytes <= MOST_SHARED_BYTES
 
 
@@ -57,7 +58,7 @@ def can_copy(matrix: Tensor) -> bool:
 
 @cache
 def serves(device: torch.device) -> bool:
-    if device.type != "cuda" or nvrtc.architecture(device) != "sm_90a":
+    if device.type != "cuda" or not card_of(device).is_hopper:
         log.info("Multiplying with cuBLAS and Triton, since the CUDA kernel is for Hopper")
         return False
     if reason := nvrtc.why_unavailable(device):
@@ -77,7 +78,7 @@ def multiply(
 ) -> Tensor:
     """The weight, its scales and the bias are read early, so no kernel of ours may have just written them."""
     rows, channels, steps = len(x), len(weight), -(-weight.shape[1] * weight.itemsize // LINE)
-    tiling = tiling or choose_tiling(operands, rows, channels, steps, processors(x.device))
+    tiling = tiling or choose_tiling(operands, rows, channels, steps, card_of(x.device).processors)
     boxes = [
         nvrtc.tensor_map(x, tiling.tokens),
         nvrtc.tensor_map(weight, tiling.channels),
@@ -89,11 +90,6 @@ def multiply(
     assert all(own is None or own.data_ptr() % (4 * own.itemsize) == 0 for own in factors[2:]), "read four at a time"
     load(tiling, x.device)(tiling.grid(rows, channels), [*factors, out, rows, channels, steps], boxes)
     return out
-
-
-@cache
-def processors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 @cache

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.early_launch import launches_early, wait_for_inputs
+from specdec.ops.card import launch_options
+from specdec.ops.early_launch import wait_for_inputs
 from specdec.ops.pick.noise_kernel import gumbel
 from specdec.ops.ranking import UNRANKED, to_columns, to_ranks
 from specdec.ops.strides import dense_rows
@@ -69,9 +70,9 @@ def pick(logits: Tensor, temperature: Tensor, seeds: Tensor, indices: Tensor, cu
         vocabulary,
         CHUNK,
         maxnreg=80,  # the noise would take more, and leave too few greedy programs to keep the memory busy
-        launch_pdl=launches_early(logits.device),
+        **launch_options(logits.device),
     )
     row_winner_kernel[(rows,)](
-        winners, tokens, chunks, triton.next_power_of_2(chunks), num_warps=1, launch_pdl=launches_early(logits.device)
+        winners, tokens, chunks, triton.next_power_of_2(chunks), num_warps=1, **launch_options(logits.device)
     )
     return tokens

@@ -13,9 +13,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.early_launch import launches_early, wait_for_inputs
+from specdec.ops.card import Card, card_of, launch_options
+from specdec.ops.early_launch import wait_for_inputs
 from specdec.ops.formats import Activations, Quantized
-from specdec.ops.formats_kernel import FP4_SHRINK, expand_fp4, fragment_order, has_fp4
+from specdec.ops.formats_kernel import FP4_SHRINK, expand_fp4, fragment_order
 
 MAX_SPLITS = 8
 MAX_SPLIT_TILES = 4096
@@ -31,10 +32,12 @@ class Launch(NamedTuple):
     programs: int  # how many fill the GPU; the depth is split to get there
 
 
-def choose_launch(rows: int, channels: int, operands: str) -> Launch:
+def choose_launch(rows: int, channels: int, operands: str, card: Card) -> Launch:
     """`operands` is what the tensor cores multiply: fp8, fp4, or the expanded values in 16 or 32 bits."""
     if operands == "fp4":  # block-scaled instructions take tiles of 128 by 128
-        return Launch(128, 128, 256, 4, 4, 148)
+        # Without tensor memory the sums take the registers of eight warps, and shared memory has room for three stages.
+        warps, stages = (4, 4) if card.has_async_products else (8, 3)
+        return Launch(128, 128, 256, warps, stages, card.processors)
     if operands == "32":
         return Launch(16, 32, 64, 4, 2, 264)
     if rows <= 16:
@@ -153,10 +156,10 @@ def arrival_counters(device: torch.device) -> Tensor:
     return torch.zeros(MAX_SPLIT_TILES, dtype=torch.int32, device=device)
 
 
-def operands_of(x: Activations, device: torch.device) -> str:
+def operands_of(x: Activations, card: Card) -> str:
     if isinstance(x, Quantized) and x.format == "fp8":
         return "fp8"
-    return "fp4" if isinstance(x, Quantized) and has_fp4(device) else str(8 * x.dtype.itemsize)
+    return "fp4" if isinstance(x, Quantized) and card.has_fp4 else str(8 * x.dtype.itemsize)
 
 
 def quantized_linear(x: Activations, weight: Quantized, bias: Tensor | None, launch: Launch | None = None) -> Tensor:
@@ -164,8 +167,9 @@ def quantized_linear(x: Activations, weight: Quantized, bias: Tensor | None, lau
     assert depth == weight.shape[1] and weight.codes.is_contiguous() and weight.row_scales.is_contiguous()
     assert not isinstance(x, Quantized) or x.format == weight.format
     inputs = (x.codes, x.row_scales, x.block_scales) if isinstance(x, Quantized) else (x.contiguous(), None, None)
-    operands = operands_of(x, device)
-    launch = launch or choose_launch(rows, channels, operands)
+    card = card_of(device)
+    operands = operands_of(x, card)
+    launch = launch or choose_launch(rows, channels, operands, card)
     grid = triton.cdiv(rows, launch.tokens), triton.cdiv(channels, launch.channels)
     tiles = grid[0] * grid[1]
     splits = max(1, min(min(launch.programs, MAX_SPLIT_TILES) // tiles, depth // (4 * launch.depth), MAX_SPLITS))
@@ -192,6 +196,6 @@ def quantized_linear(x: Activations, weight: Quantized, bias: Tensor | None, lau
         BLOCK_K=launch.depth,
         num_warps=launch.warps,
         num_stages=launch.stages,
-        launch_pdl=launches_early(out.device),
+        **launch_options(out.device),
     )
     return out

@@ -11,8 +11,8 @@ from torch import Tensor
 from specdec.errors import SpecdecError
 from specdec.ops import nvrtc
 from specdec.ops.batch import Batch
+from specdec.ops.card import card_of
 from specdec.ops.delta import NORM_EPS, DeltaInputs, DeltaShape
-from specdec.ops.early_launch import launches_early
 from specdec.ops.replay_verify import kernel
 from specdec.ops.ring import FLUSH_AFTER, Ring
 from specdec.ops.strides import dense_rows
@@ -131,7 +131,7 @@ def prepare(
 @cache
 def load(variant: Variant, device: torch.device) -> nvrtc.Kernel:
     cubin = nvrtc.build(variant.source(), nvrtc.architecture(device))
-    early = variant.tuning.early_launch and launches_early(device)
+    early = variant.tuning.early_launch and card_of(device).launches_early
     return nvrtc.Kernel(cubin, "replay_verify", 32 * variant.warps, variant.shared_bytes, device, early)
 
 

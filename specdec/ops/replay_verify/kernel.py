@@ -3,9 +3,10 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.ops.batch import Batch
+from specdec.ops.card import launch_options
 from specdec.ops.delta import DeltaInputs
 from specdec.ops.delta_kernel import input_arguments, inverse_norm, log_decay
-from specdec.ops.early_launch import launches_early, wait_for_inputs
+from specdec.ops.early_launch import wait_for_inputs
 from specdec.ops.ring import FLUSH_AFTER, Ring
 
 COLUMNS, WARPS = 32, 4  # of one program; more columns of the state spill registers
@@ -146,6 +147,6 @@ def replay_verify(inputs: DeltaInputs, ring: Ring, batch: Batch, ancestors: Tens
         *sizes,
         *blocks,
         num_warps=WARPS,
-        launch_pdl=launches_early(out.device),
+        **launch_options(out.device),
     )
     return out

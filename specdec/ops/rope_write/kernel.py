@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.early_launch import launches_early, wait_for_inputs
+from specdec.ops.card import launch_options
+from specdec.ops.early_launch import wait_for_inputs
 from specdec.ops.strides import dense_rows
 
 
@@ -121,6 +122,6 @@ def rope_write(
         BLOCK_Q=triton.next_power_of_2(max(heads, 1)),
         BLOCK_KV=triton.next_power_of_2(kv_heads),
         BLOCK_D=triton.next_power_of_2(dim),
-        launch_pdl=launches_early(q.device),
+        **launch_options(q.device),
     )
     return out

@@ -2,7 +2,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.early_launch import launches_early, wait_for_inputs
+from specdec.ops.card import launch_options
+from specdec.ops.early_launch import wait_for_inputs
 
 BLOCK = 128
 
@@ -37,6 +38,6 @@ def rotation(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         count,
         half,
         BLOCK,
-        launch_pdl=launches_early(out.device),
+        **launch_options(out.device),
     )
     return out

@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.early_launch import launches_early, wait_for_inputs
+from specdec.ops.card import launch_options
+from specdec.ops.early_launch import wait_for_inputs
 from specdec.ops.pick.noise_kernel import gumbel
 from specdec.ops.ranking import to_columns, to_ranks
 
@@ -135,7 +136,7 @@ def selector_walk(
         rank,
         block_k,
         block_r,
-        launch_pdl=launches_early(logits.device),
+        **launch_options(logits.device),
     )
     # In a single warp the serial sums need no barriers.
     walk_kernel[(rows,)](
@@ -149,6 +150,6 @@ def selector_walk(
         block_s,
         block_k,
         num_warps=1,
-        launch_pdl=launches_early(logits.device),
+        **launch_options(logits.device),
     )
     return tokens, scores, pair_scores

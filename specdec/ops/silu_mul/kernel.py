@@ -2,7 +2,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.early_launch import launches_early, wait_for_inputs
+from specdec.ops.card import launch_options
+from specdec.ops.early_launch import wait_for_inputs
 from specdec.ops.formats import Activations, InputFormat
 from specdec.ops.formats_kernel import channels_per_program, new_output, store_quantized, warps_for
 from specdec.ops.strides import dense_rows
@@ -46,6 +47,6 @@ def silu_mul(gate_up: Tensor, into: InputFormat | None = None) -> Activations:
         block,
         **out.options,
         num_warps=warps_for(block),
-        launch_pdl=launches_early(gate_up.device),
+        **launch_options(gate_up.device),
     )
     return out.result

@@ -3,9 +3,10 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.ops.batch import Batch
+from specdec.ops.card import launch_options
 from specdec.ops.delta import DeltaInputs
 from specdec.ops.delta_kernel import input_arguments, inverse_norm, log_decay
-from specdec.ops.early_launch import launches_early, wait_for_inputs
+from specdec.ops.early_launch import wait_for_inputs
 
 COLUMNS = 32  # of the state, in one program
 
@@ -68,6 +69,6 @@ def snapshot_verify(inputs: DeltaInputs, snapshots: Tensor, batch: Batch) -> Ten
         out,
         batch.width,
         *sizes,
-        launch_pdl=launches_early(out.device),
+        **launch_options(out.device),
     )
     return out

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.early_launch import launches_early, wait_for_inputs
+from specdec.ops.card import launch_options
+from specdec.ops.early_launch import wait_for_inputs
 from specdec.ops.tree import MAX_NODES, Path, Tree
 
 
@@ -70,6 +71,6 @@ def tree_path(tree: Tree, window: Tensor, picked: Tensor, chain: Tensor | None) 
         0 if chain is None else chain.shape[1],
         MAX_NODES,
         num_warps=1,
-        launch_pdl=launches_early(window.device),
+        **launch_options(window.device),
     )
     return path

@@ -3,7 +3,8 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.ops.batch import Batch
-from specdec.ops.early_launch import launches_early, wait_for_inputs
+from specdec.ops.card import launch_options
+from specdec.ops.early_launch import wait_for_inputs
 from specdec.ops.step import Draws, Slots, Window
 from specdec.ops.strides import dense_rows
 
@@ -95,6 +96,6 @@ def window(state: Slots, slots: Tensor, width: int, drafts: Tensor | None, depth
         *draws,
         max(64, triton.next_power_of_2(width)),
         num_warps=2,
-        launch_pdl=launches_early(slots.device),
+        **launch_options(slots.device),
     )
     return Window(Batch(slots, starts, offsets, width, *places, state.page_table, state.page_size), *by_row, draws)

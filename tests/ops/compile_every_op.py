@@ -1,18 +1,9 @@
-"""Compile what each op would launch on an H100, without a GPU, and print a line of JSON for each kernel.
+"""Compiles what each op would launch on a card: `python -m ops.compile_every_op 90 bfloat16`."""
 
-A program of its own, since a process that has defined kernels for the interpreter cannot compile them.
-"""
-
-import json
-import re
-import subprocess
 import sys
-import tempfile
-from types import SimpleNamespace
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
+from ops.compiling import call_attention, compile_for, report
 
 from specdec.cache.pages import CacheLayout
 from specdec.cache.recurrent import RECURRENT_CACHES
@@ -22,34 +13,6 @@ from specdec.ops.formats import InputFormat
 from specdec.ops.step import Slots
 from specdec.ops.table import load_ops
 from specdec.ops.tree import Growth, Hint
-
-
-def report(compiled):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
-        binary.write(compiled.asm["cubin"])
-        binary.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name], text=True)
-    registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    line = {"kernel": compiled.name, "shared": compiled.metadata.shared, "registers": registers, "spilled": spilled}
-    print(json.dumps(line), flush=True)
-
-
-def compile_instead_of_launching():
-    hopper = SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", 90, 32),
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-    )
-    triton.runtime.driver.set_active(hopper)
-    run = triton.JITFunction.run
-    triton.JITFunction.run = lambda *args, warmup, **kwargs: report(run(*args, warmup=True, **kwargs))
-
-
-def call_attention(dtype, width, heads, kv_heads, dim, page_size=64, gated=False, into=None, pages=100):
-    ints, cache = torch.empty(width + 1, dtype=torch.int64), torch.empty(page_size, kv_heads, dim, dtype=dtype)
-    batch = Batch(ints[:1], ints[:1], ints[:2], width, ints, ints, ints, ints.new_empty(1, pages), page_size)
-    q = torch.empty(width, heads, dim, dtype=dtype)
-    load_ops("triton").attention(q, cache, cache, batch, True, None, q if gated else None, into)
 
 
 def call_recurrent_ops(dtype, window=16):
@@ -115,5 +78,5 @@ def call_every_op(dtype, hidden=2560, vocabulary=248320, k=16):
 
 
 if __name__ == "__main__":
-    compile_instead_of_launching()
-    call_every_op(getattr(torch, sys.argv[1]))
+    compile_for(int(sys.argv[1]), report)
+    call_every_op(getattr(torch, sys.argv[2]))
