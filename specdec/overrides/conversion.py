@@ -9,7 +9,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from specdec.overrides.resolvers import escaped, home
+from specdec.overrides.resolvers import by_device, escaped, home
 from specdec.progress import ConsoleHandler
 
 
@@ -19,6 +19,8 @@ def start_job(config: DictConfig, schema: type) -> Any:
     logger.handlers, logger.propagate = [ConsoleHandler()], False
     logger.setLevel(logging.INFO)
     typed, hydra = OmegaConf.merge(schema, config), HydraConfig.get()
+    if "device" in config:  # or its fault would be told as that of the first key that depends on it
+        by_device(None, None, _root_=config)
     in_sweep = hydra.mode == RunMode.MULTIRUN
     out = hydra.runtime.output_dir if in_sweep or hydra.run.dir != "." else home(typed.out)
     typed.out = escaped(os.path.abspath(out))  # noqa: PTH100 - resolving links would change the name

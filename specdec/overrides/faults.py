@@ -39,7 +39,7 @@ def explain(error: BaseException, schema: Schema, words: Sequence[str]) -> str:
         case OverrideParseException():
             return f"cannot parse {error.override}; write key=value, key=[a,b] for a list, or \"key='any text'\""
         case MissingConfigException(missing_cfg_file=str(missing), options=[*presets]) if presets:
-            group, _, preset = missing.partition("/")
+            group, _, preset = missing.rpartition("/") if missing.startswith("hydra/") else missing.partition("/")
             hint = f", or give your own as {group}.path=" if f"{group}.path" in schema.types else ""
             return f"no {group} preset '{preset}'; choose one of {', '.join(presets)}{hint}"
         case MissingConfigException(missing_cfg_file=str(missing)):

@@ -1,4 +1,4 @@
-"""What a typed value means, and how Hydra's grammar spells that. Each function gives a value as a config holds it."""
+"""What a typed value means, as a config must hold it, and how Hydra's grammar spells that."""
 
 import json
 import re

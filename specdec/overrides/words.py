@@ -26,6 +26,7 @@ KEY = r"[A-Za-z_][\w.@/-]*"
 OVERRIDE = re.compile(rf"~{KEY}|(~|\+{{0,2}}){KEY}=.*", re.DOTALL | re.ASCII)
 TEXTS = (str, PathText, FreeText)
 SWEEP_COMMA = r",(?!\s|[^{}]*\})"  # a comma before a space is punctuation, and one in braces is part of ${f:a,b}
+BETWEEN_LISTS = r"(?<=\]), *(?=\[)"
 # A sweep names its folders after the overrides, quotes and all, and a sweep that is run again must find them.
 # So these keys are quoted whatever they hold, and all others only if they must be. Never add to them.
 ALWAYS_QUOTED = re.compile(
@@ -44,7 +45,7 @@ class Words:
         overrides = [self.override(word) for word in self.words]
         if self.folders:
             key = self.schema.folder_key
-            twice = key in map(key_of, self.words)
+            twice = any(key_of(word) == key for word in self.words)
             require(not twice, f"folders are given both as words and as {key}=; use one of the two")
             overrides.insert(0, f"{key}={spelled([escaped(home(folder)) for folder in self.folders])}")
         return overrides
@@ -85,6 +86,8 @@ class Words:
             typed = self.text(key, typed, kind)
         elif get_origin(kind) is list and get_args(kind)[0] in TEXTS:
             typed = self.texts(typed, get_args(kind)[0])
+        elif kind == list[int] and typed.isdigit():
+            typed = f"[{typed}]"
         elif self.schema.is_open(key):
             typed = self.entry(key, typed)
             left = f"++{key}" if left == key and self.adds_entry(key, typed) else left
@@ -111,11 +114,11 @@ class Words:
 
     def texts(self, typed: str, kind: Any) -> str:
         is_interpolation = typed.startswith("${") and keeping_interpolations(typed, self.schema.types) == typed
-        if typed in ("", "null") or is_interpolation:
+        # One text needs no brackets, unless it could be a list that has lost them.
+        is_readable = re.fullmatch(rf"\[.*\]|{QUOTED}|[^[,][^,]*", typed, re.DOTALL)
+        if typed == "null" or is_interpolation or not is_readable:
             return typed
-        choices = re.split(r"(?<=\]), *(?=\[)", typed) if re.search(r"\], *\[", typed) and self.sweeping else [typed]
-        if not typed.startswith("[") and is_sweep(f"key={typed}") and self.sweeping:
-            choices = typed.split(",")
+        choices = re.split(BETWEEN_LISTS, typed) if re.search(BETWEEN_LISTS, typed) and self.sweeping else [typed]
         values = [list_value(choice, kind, self.schema.types) for choice in choices]
         return typed if all(map(reads_as, choices, values)) else ",".join(map(spelled, values))
 

@@ -89,7 +89,8 @@ def test_the_home_folder_is_that_of_every_path_and_of_nothing_else(home):
         (r"[1.10,007,true,a\,b]", ["1.10", "007", "true", "a,b"]),
         ("[${HOME},${seed}]", ["${HOME}", 7]),
         ("[]", []),
-        ("Q: a, b", ["Q: a, b"]),
+        ("Q: é", ["Q: é"]),
+        ("'a, b'", ["a, b"]),
         (r"\n", ["\n"]),
     ],
 )
@@ -121,11 +122,17 @@ def test_a_whole_command_line(home):
         *("device=cpu", "out=~/o ${x}", r'sampling.stop=["\n"]', "data.instruction=Convert this page, keeping tables."),
         *("evaluate.original=modèle", "train.features_dir=~/x", "wandb.name=lr-${train.clip}", "wandb.group=1.10"),
         *("data.chat_template_kwargs.enable_thinking=false", 'data.chat_template_kwargs={"a": ["é"]}', "prompt=007"),
-        *("drafter=ngram", "drafter.options.longest=2", "drafter.options.x=1", "drafter.options.y.z=é, ${HOME}"),
+        *(
+            "drafter=ngram",
+            "evaluate.batch_sizes=8",
+            "drafter.options.longest=2",
+            "drafter.options.x=1",
+            "drafter.options.y.z=é, ${HOME}",
+        ),
     )
     assert (settings.out, settings.train.features_dir) == (f"{home}/o ${{x}}", f"{home}/x")
     assert (settings.sampling.stop, settings.prompt, settings.evaluate.original) == (["\n"], "007", "modèle")
-    assert settings.data.instruction == "Convert this page, keeping tables."
+    assert settings.data.instruction == "Convert this page, keeping tables." and settings.evaluate.batch_sizes == [8]
     assert (settings.wandb.name, settings.wandb.group) == ("lr-1.0", "1.10")
     assert settings.data.chat_template_kwargs == {"enable_thinking": False, "a": ["é"]}
     assert settings.drafter.options == {"longest": 2, "shortest": 1, "x": 1, "y": {"z": "é, ${HOME}"}}
@@ -141,9 +148,18 @@ def test_an_experiment_of_ones_own_may_sweep_and_name_the_home_folder(home):
     ]
 
 
-def test_a_key_of_another_command_is_unknown():
-    with pytest.raises(SpecdecError, match=r"unknown key 'prompt'; (?!did you mean 'prompt')"):
-        settings_given("run", "prompt=Hi")
+@pytest.mark.parametrize(
+    ("word", "expected"),
+    [
+        ("prompt=Hi", "unknown key 'prompt'; (?!did you mean 'prompt')"),  # another command's
+        ("sampling.stop=a,b", "write a list"),
+        ('sampling.stop=["a"', "cannot parse"),
+        ("device=tpu", "^Unknown device"),
+    ],
+)
+def test_a_fault_is_named(word, expected):
+    with pytest.raises(SpecdecError, match=expected):
+        settings_given("run", word)
 
 
 def test_the_config_can_be_shown_resolved(capsys):
