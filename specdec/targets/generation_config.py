@@ -2,6 +2,7 @@
 
 import logging
 import math
+import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -75,7 +76,7 @@ def read_generation(config: TargetConfig, ends: frozenset[int], choice: str | No
         return Generation()
     require_choice("generation_config", choice, CHOICES)
     settings = active_settings(config.generation)
-    named = ", ".join(f"{name}={value!s:.40}" for name, value in settings.items())
+    named = ", ".join(f"{name}={reprlib.repr(value)}" for name, value in settings.items())
     if choice == "ignore":
         if settings:
             log.warning(
