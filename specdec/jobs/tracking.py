@@ -1,9 +1,10 @@
 """A run's figures go to metrics.jsonl and to wandb. Only numbers and settings do, never prompts or outputs."""
 
 import json
+import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from netrc import NetrcParseError, netrc
 from pathlib import Path
@@ -11,7 +12,9 @@ from typing import Any
 from urllib.parse import urlparse
 from uuid import uuid4
 
+from specdec.errors import SpecdecError, first_line
 from specdec.jobs.settings import Settings
+from specdec.storage.claim import check_output
 from specdec.storage.files import check_version, read_json, write_json, write_text, writing
 
 FORMAT_VERSION = 1
@@ -54,15 +57,37 @@ def tracking(settings: Settings, resumes: bool | None = None) -> Iterator[Tracke
     mode: Any = wandb_mode(settings.wandb.mode)
     name = settings.wandb.name or out.name
     options: dict[str, Any] = {"project": settings.wandb.project, "name": name, "group": settings.wandb.group}
+    if mode != "disabled":
+        check_output(out / "wandb", is_folder=True)
     if resumes is not None and mode != "disabled":
         options["id"] = run_id(out / "wandb/specdec.json", resumes)
         options |= {"resume": "allow", "allow_val_change": True} if mode == "online" else {}
-    run, status = wandb.init(dir=out, config=config, mode=mode, settings=quiet, **options), 1
-    try:  # as a context manager, the run would print a traceback for every fault and stop
-        yield Tracker(run, out / "metrics.jsonl")
-        status = 0
+    with quiet_log_failures():
+        try:
+            with writing(out / "wandb"):
+                run = wandb.init(dir=out, config=config, mode=mode, settings=quiet, **options)
+        except wandb.Error as error:
+            raise SpecdecError(
+                f"wandb cannot start in {out / 'wandb'} ({first_line(error)}): mend that, or set wandb.mode=disabled."
+            ) from error
+        try:  # as a context manager, the run would print a traceback for every fault and stop
+            yield Tracker(run, out / "metrics.jsonl")
+        except BaseException:
+            with suppress(OSError):  # the first fault is the one to report
+                run.finish(1)
+            raise
+        with writing(out / "wandb"):
+            run.finish(0)
+
+
+@contextmanager
+def quiet_log_failures() -> Iterator[None]:
+    """On a full disk, each line of wandb's debug log would print a traceback."""
+    before, logging.raiseExceptions = logging.raiseExceptions, False
+    try:
+        yield
     finally:
-        run.finish(status)
+        logging.raiseExceptions = before
 
 
 def run_id(path: Path, resumes: bool) -> str:

@@ -57,11 +57,11 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_failure(path: object, error: BaseException) -> SpecdecError:
+    for words in map(os.strerror, NO_ROOM):
+        if words in str(error):  # safetensors gives the system's words and not its number
+            return SpecdecError(f"Cannot write {path} ({words}): make room, and run the command again.")
     reason = getattr(error, "strerror", None) or first_line(error)
-    # safetensors gives the system's words and not its number.
-    is_full = any(os.strerror(number) in reason for number in NO_ROOM)
-    fix = "make room, and run the command again" if is_full else "mend that, or choose another out="
-    return SpecdecError(f"Cannot write {path} ({reason}): {fix}.")
+    return SpecdecError(f"Cannot write {path} ({reason}): mend that, or choose another out=.")
 
 
 def require_room(folder: Path, size: int, what: str) -> None:
