@@ -33,7 +33,7 @@ def beside_trained(settings: Settings) -> Settings:
     own = Path(settings.out, "drafter")
     if not (settings.drafter.is_untrained and own.is_dir()):
         return settings
-    (out := Path(settings.out, settings.drafter.kind)).mkdir(exist_ok=True)
+    out = Path(settings.out, settings.drafter.kind)
     other = settings.evaluate.held_out_from or (str(own) if Provenance.read(own) else None)
     return replace(settings, out=str(out), evaluate=replace(settings.evaluate, held_out_from=other))
 
