@@ -67,15 +67,14 @@ class RuleTables:
         if rules.min_new_tokens or rules.min_length:
             logits += torch.where((written < rules.min_new_tokens) | (lengths < rules.min_length), self.early, 0)
         if backwards is not None and len(self.phrases):
-            self.bias_phrases(logits, backwards, lengths)
+            self.bias_phrases(logits, backwards)
         if backwards is not None and rules.no_repeat_ngram_size:
             self.forbid_repeats(logits, backwards)
         return logits
 
-    def bias_phrases(self, logits: Tensor, backwards: Tensor, lengths: Tensor) -> None:
+    def bias_phrases(self, logits: Tensor, backwards: Tensor) -> None:
         last, before = self.phrases[:, 0], self.phrases[:, 1 : 1 + backwards.shape[1]]
         follows = ((before == backwards[:, None, : before.shape[1]]) | (before == NO_TOKEN)).all(dim=2)  # [N, phrases]
-        follows &= (self.phrases != NO_TOKEN).sum(dim=1) <= lengths  # transformers skips a phrase longer than the text
         logits.index_add_(1, last, torch.where(follows, self.phrase_biases, 0).to(logits.dtype))
 
     def forbid_repeats(self, logits: Tensor, backwards: Tensor) -> None:

@@ -61,7 +61,10 @@ SETTINGS = {
     "suppressed": lambda a, b, c: {"suppress_tokens": [a[0], b[3], 999], "begin_suppress_tokens": [b[0], c[0]]},
     "new tokens": lambda a, b, c: {"eos_token_id": [b[2], c[1]], "min_new_tokens": 3, "min_length": 30},
     "length": lambda a, b, c: {"eos_token_id": [b[2], c[1]], "min_length": 12},
-    "words": lambda a, b, c: {"eos_token_id": a[9], "bad_words_ids": [[a[9]], b[2:4], c[3:6], [PROMPTS[0][0], a[0]]]},
+    "words": lambda a, b, c: {
+        "eos_token_id": a[9],
+        "bad_words_ids": [[a[9]], b[2:4], c[3:6], [*PROMPTS[1][-2:], b[0]]],
+    },
     "biases": lambda a, b, c: {
         "sequence_bias": [[[7], 2.0], [[7, 9], 9.0], [[7, 9, 7], -9.0]],
         "repetition_penalty": 2.0,
