@@ -91,6 +91,8 @@ def write_files():
             if path.name != "specdec.json":
                 path.unlink() if path.is_symlink() else shutil.rmtree(path)
     Path("dflash/report.html").unlink()
+    page = Path("dflash2/report.html")  # only its head is ever read, which says who wrote it
+    page.write_text("".join(page.read_text().splitlines(keepends=True)[:5]))
     command("export", *COMMON, "out=dflash2")
     command("export", *COMMON, "out=dflash", "export.layout=speculators")
     command("generate", *COMMON, "drafter.path=dflash2", "out=generated")
@@ -100,7 +102,7 @@ def write_files():
         command("train", *CACHING, f"train.fp8_features={fp8}", f"out=cached-fp8-{fp8}")
         shutil.rmtree(f"cached-fp8-{fp8}/drafter")
     for path in Path().rglob("*"):  # some files name the folder that they were written in
-        if path.suffix in (".json", ".html", ".md"):
+        if path.suffix in (".json", ".md"):
             path.write_bytes(path.read_bytes().replace(os.fsencode(Path.cwd()) + b"/", b""))
 
 
