@@ -11,6 +11,7 @@ from specdec.server.faults import ApiError
 
 MOST_CHOICES = 128
 MOST_VALUES = 2**20  # in a body: parsing holds the GIL, and each value takes far more memory than its text
+MOST_STRINGS = 2**18  # likewise, with the keys, which cost ten times what a number does
 MOST_PARTS = 2**14  # in a chat: each is checked in Python, and kept as an object
 
 # Fields that cannot change the output, by who defines them.
@@ -170,6 +171,8 @@ class Body(Fields):
     def parse(cls, content: bytes) -> Self:
         if sum(map(content.count, (b",", b"[", b"{"))) > MOST_VALUES:
             raise ApiError(413, f"The body has over {MOST_VALUES:,} commas and brackets: send less at once.")
+        if content.count(b'"') - content.count(rb'\"') > 2 * MOST_STRINGS:
+            raise ApiError(413, f"The body has over {MOST_STRINGS:,} strings: send less at once.")
         try:
             given = from_json(content, allow_inf_nan=False)
         except ValueError as error:

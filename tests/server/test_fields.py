@@ -60,6 +60,12 @@ def test_a_field_that_could_change_the_output_is_refused_by_name(name):
         parse(ChatBody, {"messages": user("a"), name: "low"})
 
 
+def test_strings_are_counted_before_parsing_but_not_the_quotes_in_them():
+    assert parse(TextBody, {"prompt": '"' * 2**20}).prompt == ['"' * 2**20]
+    with pytest.raises(ApiError, match="over 262,144 strings"):
+        parse(TextBody, {"prompt": "a", "metadata": ["a"] * 2**18})
+
+
 def test_every_field_of_openais_client_has_been_judged():
     lacking = {"audio", "moderation", "reasoning_effort", "web_search_options"}
     for ours, theirs in [
