@@ -171,7 +171,7 @@ class Body(Fields):
     def parse(cls, content: bytes) -> Self:
         if sum(map(content.count, (b",", b"[", b"{"))) > MOST_VALUES:
             raise ApiError(413, f"The body has over {MOST_VALUES:,} commas and brackets: send less at once.")
-        if content.count(b'"') - content.count(rb'\"') > 2 * MOST_STRINGS:
+        if content.count(b'"') - content.count(rb"\"") > 2 * MOST_STRINGS:
             raise ApiError(413, f"The body has over {MOST_STRINGS:,} strings: send less at once.")
         try:
             given = from_json(content, allow_inf_nan=False)

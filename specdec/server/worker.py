@@ -202,11 +202,14 @@ class Worker:
 
 
 def warm_up(engine: Engine) -> None:
-    """Every mode's graphs, the largest first, so that no request stalls the others or finds the memory gone."""
+    """Every mode's graphs, the largest first, so that no request stalls the others or finds the memory gone.
+
+    The automatic choice's trees would triple that time, so the rarer modes get theirs once they are expected to pay.
+    """
     untouched = SamplingParams(temperature=1, top_p=1, min_p=0, repetition_penalty=1)  # by a generation config
     for penalty, top_k, logprobs, hints in product((1.0, 0.0), (1, 0), (0, None), (True, False)):
         params = replace(untouched, presence_penalty=penalty, top_k=top_k)
-        engine.warm_up(params, logprobs=logprobs, hints=hints)
+        engine.warm_up(params, logprobs=logprobs, hints=hints, trees=not penalty and logprobs is None)
     engine.generate([[0]], SamplingParams(max_tokens=2))
 
 
