@@ -1,16 +1,18 @@
-"""Where an output leaves plain decoding, and whether rounding can explain it."""
+"""Where an output leaves plain decoding, and whether rounding can explain that and all that follows."""
 
 import logging
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import chain, zip_longest
 
 import torch
 
-from specdec.engine.engine import Engine
-from specdec.engine.recorder import FeatureRecorder
 from specdec.engine.settings import EngineSettings
-from specdec.evaluation.rounding_noise import head_rows, rounding_allowances
+from specdec.engine.text import TextStream
+from specdec.evaluation.judge import Judge
+from specdec.evaluation.rounding_noise import PLACES_AT_ONCE, head_rows
 from specdec.hardware import free_bytes
 from specdec.quant.layers import quantized_layers
 from specdec.sampling.params import SamplingParams
@@ -20,6 +22,7 @@ from specdec.targets.target import Target, load_target
 log = logging.getLogger(__name__)
 
 TIE_STEPS = 4
+MOST_WIDENING = 4  # of the bound, by what plain decoding shows of rounding; else a fault in both would excuse itself
 
 
 @dataclass
@@ -29,6 +32,7 @@ class Pair:
     prompt: EncodedPrompt
     plain: list[int]
     speculative: list[int]
+    params: SamplingParams | None = None  # None is greedy, with no rule for the end
 
 
 @dataclass
@@ -36,7 +40,7 @@ class Difference:
     name: str
     batch_size: int
     index: int  # among the new tokens
-    plain_token: int | None  # None if that output had ended
+    plain_token: int | None  # what the target writes after the tokens before; None if the output ends there
     speculative_token: int | None
     logit_gap: float | None = None
     bound: float | None = None
@@ -50,57 +54,98 @@ def tie_bound(logit: float, dtype: torch.dtype) -> float:
 
 
 def find_differences(target: Target, settings: EngineSettings, pairs: Sequence[Pair]) -> list[Difference]:
-    """The first difference of each pair that has one. The logits come from a fresh pass over the common prefix."""
-    differences, probes = [], []
-    for pair in pairs:
-        tokens = zip([*pair.plain, None], [*pair.speculative, None], strict=False)
-        if found := next(
-            (Difference(pair.name, pair.batch_size, at, a, b) for at, (a, b) in enumerate(tokens) if a != b), None
-        ):
-            differences.append(found)
-            if None not in (found.plain_token, found.speculative_token):
-                probes.append(
-                    (found, replace(pair.prompt, token_ids=pair.prompt.token_ids + pair.plain[: found.index]))
-                )
-    if probes:
-        judge(target, settings, probes, target.dtype)
-    # The fresh pass has rounding of its own, which can double a gap. Float32 says what the gap really is.
-    doubtful = [probe for probe in probes if not probe[0].near_tie]
-    if doubtful and target.dtype.itemsize == 2 and not quantized_layers(target.decoder):
-        if (wide := in_float32(target)) is None:
-            log.warning("There is no room for the target in float32, so gaps include the rounding of their own pass")
-        else:
-            judge(wide, replace(settings, max_batch=1, cache_tokens=None), doubtful, target.dtype)
+    """The first difference of each pair that has one. If that is a near-tie, also the first fault from there on."""
+    if not (pairs := [pair for pair in pairs if pair.plain != pair.speculative]):
+        return []
+    judge, wide_judge = Judge(target, settings), cache(lambda: float32_judge(target, settings))
+    found = [doubts_of(pair, judge, wide_judge) for pair in pairs]
+    if target.dtype.itemsize == 2 and not all(doubt.near_tie for doubts in found for doubt in doubts):
+        widening = min(2 * max(plain_share(pair, judge) for pair in pairs), MOST_WIDENING)
+        for doubt in chain.from_iterable(found):
+            if not doubt.near_tie and doubt.logit_gap is not None and doubt.bound is not None:
+                doubt.bound *= max(1, widening)
+                doubt.near_tie = doubt.logit_gap <= doubt.bound
+    differences = []
+    for first, *later in found:
+        differences += [first, *[doubt for doubt in later if first.near_tie and not doubt.near_tie][:1]]
     return differences
 
 
-def in_float32(target: Target) -> Target | None:
-    if 4 * sum(weight.nbytes for weight in target.decoder.parameters()) > free_bytes(target.device):
+def doubts_of(pair: Pair, judge: Judge, wide_judge: Callable[[], Judge | None]) -> list[Difference]:
+    """The pair's first difference, and then each token from there on that is past its bound."""
+    places = enumerate(zip_longest(pair.plain, pair.speculative))
+    first = next(Difference(pair.name, pair.batch_size, at, a, b) for at, (a, b) in places if a != b)
+    end, dtype = proper_length(pair, judge.target, judge.engine.max_len), judge.target.dtype
+    if first.plain_token is None or first.speculative_token is None or first.index >= end:
+        return [first]
+    verdicts = judge_tokens(judge, pair, pair.speculative[:end], first.index, dtype)
+    # The fresh pass has rounding of its own, which can double a gap. Float32 says what the gap really is.
+    if not all(verdict.near_tie for verdict in verdicts) and (wide := wide_judge()) is not None:
+        again = judge_tokens(wide, pair, pair.speculative[:end], first.index, dtype)
+        verdicts = [old if old.near_tie else new for old, new in zip(verdicts, again, strict=True)]
+    if end != len(pair.speculative):
+        at = min(end, len(pair.speculative))
+        verdicts.append(Difference(pair.name, pair.batch_size, at, None, [*pair.speculative, None][at]))
+    return [verdicts[0], *(verdict for verdict in verdicts[1:] if not verdict.near_tie)]
+
+
+def plain_share(pair: Pair, judge: Judge) -> float:
+    """The widest gap in plain decoding, as a share of its bound. Among many tokens, rounding alone can pass that."""
+    verdicts = judge_tokens(judge, pair, pair.plain, 0, judge.target.dtype)
+    return max((found.logit_gap / found.bound for found in verdicts if found.logit_gap and found.bound), default=0)
+
+
+def float32_judge(target: Target, settings: EngineSettings) -> Judge | None:
+    if target.dtype.itemsize > 2 or quantized_layers(target.decoder):
         return None
-    return load_target(target.frontend, target.device, torch.float32, "reference")
+    if 4 * sum(weight.nbytes for weight in target.decoder.parameters()) > free_bytes(target.device):
+        log.warning("There is no room for the target in float32, so gaps include the rounding of their own pass")
+        return None
+    return Judge(load_target(target.frontend, target.device, torch.float32, "reference"), settings)
 
 
-def judge(
-    target: Target,
-    settings: EngineSettings,
-    probes: Sequence[tuple[Difference, EncodedPrompt]],
-    decoded_in: torch.dtype,
-) -> None:
-    """Fill in each difference from the logits after its prompt."""
-    recorder = FeatureRecorder([target.config.layers - 1])  # the state that the head reads
-    engine = Engine(target, recorder, replace(settings, graphs=False))
+def proper_length(pair: Pair, target: Target, max_len: int) -> int:
+    """Where the speculative output must end, by its own tokens. Past its length if it has ended too early."""
+    if (params := pair.params) is None:
+        return len(pair.speculative)
+    stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else target.frontend.eos_token_ids)}
+    ends = [params.max_tokens, max_len - len(pair.prompt.token_ids)]
+    ends += [at for at, token in enumerate(pair.speculative, 1) if token in stop_ids]
+    if params.stop_strings:
+        text = TextStream(target.frontend, params.stop_strings, pair.prompt, params.skip_special_tokens)
+        text.advance(pair.speculative)
+        ends += [text.read] if text.stopped else []
+    return min(ends)
 
-    def probe() -> torch.Tensor:
-        outputs = engine.stream((prompt for _, prompt in probes), SamplingParams(max_tokens=1))
-        states = {index: recorder.read(output)[-1].clone() for index, output in outputs}
-        return torch.stack([states[index] for index in range(len(probes))])
 
-    states = probe()
-    for (found, _), state, allowance in zip(probes, states, rounding_allowances(target, states, probe)):
-        ids = [token for token in (found.plain_token, found.speculative_token) if token is not None]
-        first, second = target.decoder.finish_logits(
-            head_rows(target.decoder.lm_head, ids) @ state.double(), ids
-        ).tolist()
-        found.logit_gap = abs(first - second)
-        found.bound = tie_bound(max(abs(first), abs(second)), decoded_in) + allowance
-        found.near_tie = found.logit_gap <= found.bound
+def judge_tokens(judge: Judge, pair: Pair, tokens: list[int], start: int, decoded_in: torch.dtype) -> list[Difference]:
+    """The token at `start` against plain decoding's, and then each one from there on against the target's choice."""
+    params, prompt = pair.params or SamplingParams(), pair.prompt.token_ids
+    states = judge.states(pair.prompt, tokens)[start:]
+    allowances = judge.allowances(pair.prompt, tokens, states)
+    allowances = allowances.maximum(allowances.square().mean().sqrt())  # one place's estimate is often too low
+    stretch = max(params.repetition_penalty, 1 / params.repetition_penalty)  # that penalty scales rounding too
+
+    found: list[tuple[int, int, float, float]] = []
+    for part, allowance in zip(states.split(PLACES_AT_ONCE), allowances.split(PLACES_AT_ONCE), strict=True):
+        logits, indices = judge.logits(part), range(start + len(found), start + len(found) + len(part))
+        sizes = logits.amax(dim=1).abs()
+        sizes = sizes.maximum(sizes.median())  # rounding is no smaller where the target is unsure, and its logits low
+        bounds = stretch * (logits.new_tensor([tie_bound(size, decoded_in) for size in sizes.tolist()]) + allowance)
+        gaps, choices = judge.gaps(logits, prompt, tokens[: indices.stop], params, bounds)
+        found += zip(indices, choices.tolist(), gaps.tolist(), bounds.tolist(), strict=True)
+
+    # The head rounds its results, by up to a quarter of the bound. These two are worked out exactly.
+    decoder, logits, rivals = judge.target.decoder, judge.logits(states[:1]), [pair.plain[start], tokens[start]]
+    exact = decoder.finish_logits(head_rows(decoder.lm_head, rivals) @ states[0].double(), rivals)
+    logits[0, rivals], bounds = exact.to(logits.dtype), logits.new_tensor(found[0][3:])
+    plain, own = (judge.gaps(logits, prompt, [*tokens[:start], token], params, bounds)[0] for token in rivals)
+    return [
+        Difference(pair.name, pair.batch_size, at, choice, tokens[at], finite(gap), finite(bound), gap <= bound)
+        for at, choice, gap, bound in [(start, rivals[0], abs(float(plain - own)), float(bounds)), *found]
+    ]
+
+
+def finite(number: float) -> float | None:
+    """JSON has no infinity, which is the gap of a forbidden token."""
+    return number if math.isfinite(number) else None

@@ -1,6 +1,5 @@
 """Whether the engine that the standard benchmark times is right, once acceptance is no longer forced."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,57 +8,34 @@ from torch import Tensor
 from specdec.engine.engine import Engine
 from specdec.engine.launchers import EagerLauncher, GraphLauncher
 from specdec.engine.output import Output
-from specdec.engine.recorder import FeatureRecorder
 from specdec.engine.runner import Step
 from specdec.errors import SpecdecError, require
 from specdec.evaluation.differences import tie_bound
 from specdec.evaluation.engine_bench import StandardSettings, Workload
-from specdec.evaluation.rounding_noise import rounding_allowances
+from specdec.evaluation.judge import Judge
 from specdec.evaluation.scripting import Launch, ScriptedDFlash, rehearsing
-from specdec.ops.pick.noise import gumbel
-from specdec.ops.precision import widen
 from specdec.sampling.params import SamplingParams
-from specdec.sampling.sampler import SEED_RANGE
+from specdec.targets.frontend import EncodedPrompt
 
 NOISIER_THAN_PLAIN, STANDARD_ERRORS = 2, 4
 
 
-class Judge:
-    """Holds every token of an output against the logits of one draftless pass over that same output."""
+class RandomWeightsJudge(Judge):
+    """With random weights every place is alike, so one bound serves them all, and many estimate it better than one."""
 
     def __init__(self, workload: Workload, new_tokens: int) -> None:
-        self.target, self.recorder = workload.target, FeatureRecorder([workload.target.config.layers - 1])
-        sized = workload.sized(1, new_tokens)
-        self.engine = Engine(self.target, self.recorder, replace(sized, graphs=False, overlap=False))
+        super().__init__(workload.target, workload.sized(1, new_tokens))
         self.allowance: float | None = None
 
-    def states(self, output: Output) -> Tensor:
-        """[new tokens, H], those that the head made each token from."""
-        (read,) = self.engine.generate([output.prompt_token_ids + output.token_ids[:-1]], SamplingParams(1))
-        return self.recorder.read(read)[-len(output.token_ids) :]
-
-    def gaps(self, output: Output, params: SamplingParams) -> Tensor:
+    def shares(self, output: Output, params: SamplingParams) -> Tensor:
         """How far each token is behind the pass's own choice, as a share of what rounding can explain."""
-        decoder, states = self.target.decoder, self.states(output)
-        if self.allowance is None:  # with random weights every place is alike, and many estimate it better than one
-            allowances = torch.tensor(rounding_allowances(self.target, states, lambda: self.states(output)))
-            self.allowance = float(allowances.square().mean().sqrt())
-        logits = widen(decoder.finish_logits(decoder.lm_head(states)))
+        prompt, tokens = EncodedPrompt(output.prompt_token_ids), output.token_ids
+        states = self.states(prompt, tokens)
+        if self.allowance is None:
+            self.allowance = float(self.allowances(prompt, tokens, states).square().mean().sqrt())
+        logits = self.logits(states)
         bound = tie_bound(float(logits.max()), self.target.dtype) + self.allowance
-        tokens = torch.tensor(output.token_ids, device=logits.device)[:, None]
-        if not params.temperature:
-            return (logits.amax(1) - logits.gather(1, tokens)[:, 0]) / bound
-
-        assert params.seed is not None
-        indices = len(output.prompt_token_ids) + torch.arange(len(tokens), device=logits.device)[:, None]
-        vocabulary = torch.arange(logits.shape[1], device=logits.device)
-        scores = logits + params.temperature * gumbel(tokens.new_tensor(params.seed % SEED_RANGE), indices, vocabulary)
-        controls = params.temperature, params.top_k, params.top_p, params.min_p
-        cutoff = decoder.ops.cutoff(logits, *(torch.tensor([c] * len(logits), device=logits.device) for c in controls))
-        # Rounding can also move a token across the nucleus's edge, either way.
-        best = scores.masked_fill(logits < cutoff[:, None] + bound, -torch.inf).amax(1)
-        behind = torch.maximum(best - scores.gather(1, tokens)[:, 0], cutoff - logits.gather(1, tokens)[:, 0])
-        return behind.clamp(min=0) / bound
+        return self.gaps(logits, prompt.token_ids, tokens, params, logits.new_full([len(tokens)], bound))[0] / bound
 
 
 def without_repeats(gaps: Tensor, outputs: list[Output]) -> Tensor:
@@ -79,7 +55,7 @@ def eager_twin(graphs: GraphLauncher) -> Launch:
     return launch
 
 
-def check_batch(workload: Workload, judge: Judge, batch: int, new_tokens: int) -> dict[str, Any]:
+def check_batch(workload: Workload, judge: RandomWeightsJudge, batch: int, new_tokens: int) -> dict[str, Any]:
     settings, block = workload.settings, workload.settings.block_size
     assert workload.checkpoint is not None
     schedules = torch.stack([1 + torch.randperm(block) for _ in range(batch)])
@@ -99,7 +75,7 @@ def check_batch(workload: Workload, judge: Judge, batch: int, new_tokens: int) -
     outputs = decode(timed)
     eager = decode(eager_twin(timed)) if isinstance(timed, GraphLauncher) else None
     plain = Engine(workload.target, None, sized).generate(prompts, params)
-    gaps, plain_gaps = (torch.stack([judge.gaps(*pair) for pair in zip(run, params)]) for run in (outputs, plain))
+    gaps, plain_gaps = (torch.stack([judge.shares(*pair) for pair in zip(run, params)]) for run in (outputs, plain))
 
     failed = f"The check failed at batch {batch}"
     for name, found in (("plain decoding", plain_gaps), ("speculation", gaps)):
@@ -148,5 +124,5 @@ def check_decoding(settings: StandardSettings, device: torch.device) -> list[dic
     require(settings.setup.drafter != "none", "The suite check needs a drafter: set standard.setup.drafter=dflash2.")
     workload = Workload(settings, settings.setup, device)
     new_tokens = 1 + sum(range(1, settings.block_size + 1))  # the first token, and a step of every length
-    judge = Judge(workload, new_tokens)
+    judge = RandomWeightsJudge(workload, new_tokens)
     return [check_batch(workload, judge, batch, new_tokens) for batch in settings.batch_sizes]

@@ -1,10 +1,10 @@
 """Acceptance, speed and losslessness of a drafter, all through the engine."""
 
-from collections.abc import Callable, Sequence
+import secrets
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cache
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from specdec.data.loops import is_loop
 from specdec.data.samples import Sample
@@ -15,10 +15,11 @@ from specdec.engine.settings import EngineSettings
 from specdec.errors import require, require_positive
 from specdec.evaluation.acceptance import measure_acceptance
 from specdec.evaluation.differences import Pair, find_differences
-from specdec.evaluation.timing import decode, speed_of, transformers_speed
+from specdec.evaluation.timing import Decoded, decode, speed_of, transformers_speed
 from specdec.hardware import describe_device
 from specdec.keys import PathText
 from specdec.sampling.params import SamplingParams
+from specdec.storage.journal import Recall, compute_anew
 from specdec.targets.frontend import EncodedPrompt
 from specdec.targets.target import Target
 
@@ -41,6 +42,24 @@ class EvaluateSettings:
         require(min(self.batch_sizes, default=0) > 0, "evaluate.batch_sizes must list sizes of 1 or more, as in [1,8].")
 
 
+class Run(NamedTuple):
+    """One engine's decoding of some of the prompts."""
+
+    numbers: tuple[int, ...]  # of the prompts
+    batch_size: int
+    drafted: bool = True
+    automatic: bool = False  # only speed is measured so, since acceptance then depends on the load
+    hints: bool = False
+
+    @property
+    def plain(self) -> "Run":
+        return Run(self.numbers, self.batch_size, drafted=False)
+
+    @property
+    def label(self) -> str:
+        return f"{'Speculative' if self.drafted else 'Plain'}, batch {self.batch_size}{', hinted' * self.hints}"
+
+
 def evaluate(
     target: Target,
     new_drafter: Callable[[], Drafter],
@@ -48,72 +67,67 @@ def evaluate(
     params: SamplingParams,
     engine: EngineSettings,
     settings: EvaluateSettings,
+    recall: Recall = compute_anew,
 ) -> dict[str, Any]:
     """The content of eval.json. The prompts' hints count only under its key `hints`, since scans have none."""
     names, hinted = [sample.name for sample, _ in encoded], [prompt for _, prompt in encoded]
     prompts = [replace(prompt, hint=()) for prompt in hinted]
+    is_page = [prompt.tiles is not None for prompt in prompts]
     engine = replace(engine, max_batch=min(engine.max_batch, len(prompts)))
-    # Only under plain greedy decoding does a logit gap tell rounding from a fault.
-    greedy = replace(params, temperature=0, repetition_penalty=1, frequency_penalty=0, presence_penalty=0)
+    params = target.frontend.generation.fill(params)
+    if params.temperature and params.seed is None:  # outputs can be compared only if they share their draws
+        params.seed = recall("seed", lambda: secrets.randbelow(2**31))
+    decoded: dict[Run, list[Decoded]] = {}
 
-    @cache
-    def decoded(
-        indices: tuple[int, ...], batch: int, drafted: bool, sampled: bool, automatic: bool, hints: bool
-    ) -> list[Output]:
-        own = replace(engine if automatic else engine.steady(), max_batch=batch)
-        runner = Engine(target, new_drafter() if drafted else None, own)
-        label = f"{'Speculative' if drafted else 'Plain'}, batch {batch}{', hinted' if hints else ''}"
-        return decode(
-            runner, [(hinted if hints else prompts)[i] for i in indices], params if sampled else greedy, label
-        )
+    def decode_anew(run: Run) -> list[dict[str, Any]]:
+        sized = replace(engine if run.automatic else engine.steady(), max_batch=run.batch_size)
+        chosen = [(hinted if run.hints else prompts)[number] for number in run.numbers]
+        decoder = Engine(target, new_drafter() if run.drafted else None, sized)
+        return [Decoded.json_of(output) for output in decode(decoder, chosen, params, run.label, run.numbers)]
 
-    def run(
-        indices: tuple[int, ...], batch: int, drafted: bool, sampled: bool, timed: bool = False, hints: bool = False
-    ) -> list[Output]:
-        """Only speed is measured with the automatic choice, whose acceptance depends on the load."""
-        return decoded(indices, batch, drafted, sampled, timed and drafted and engine.draft == "auto", hints)
+    def outputs_of(run: Run) -> list[Decoded]:
+        if run not in decoded:
+            decoded[run] = [Decoded(**row) for row in recall(repr(run), lambda: decode_anew(run))]
+        return decoded[run]
 
-    def pair_up(indices: tuple[int, ...], batch: int, timed: bool = False, hints: bool = False) -> list[Pair]:
-        rows = zip(
-            indices, run(indices, batch, False, False), run(indices, batch, True, False, timed, hints), strict=True
-        )
-        return [Pair(names[i], batch, prompts[i], plain.token_ids, drafted.token_ids) for i, plain, drafted in rows]
+    def pairs_of(run: Run) -> Iterator[Pair]:
+        for number, plain, drafted in zip(run.numbers, outputs_of(run.plain), outputs_of(run), strict=True):
+            own = params.for_request(number)
+            yield Pair(names[number], run.batch_size, prompts[number], plain.token_ids, drafted.token_ids, own)
 
-    everything, sampled = tuple(range(len(prompts))), params != greedy
-    pairs = {(everything, engine.max_batch, False, False): pair_up(everything, engine.max_batch)}
-    identical = sum(pair.plain == pair.speculative for pair in pairs[everything, engine.max_batch, False, False])
-    outputs = run(everything, engine.max_batch, True, sampled)
+    everything = Run(tuple(range(len(prompts))), engine.max_batch)
+    identical = sum(pair.plain == pair.speculative for pair in pairs_of(everything))
+    outputs = outputs_of(everything)
+    described = [describe_output(*row) for row in zip(names, outputs, is_page, strict=True)]
 
     drafted = [i for i, output in enumerate(outputs) if output.step_lengths]
     require(drafted, "Every response ended with its first token: raise sampling.max_tokens, or use other prompts.")
-    sound = tuple([i for i in drafted if not is_loop(outputs[i].token_ids)] or drafted)
+    counted = tuple([i for i in drafted if not described[i]["loop"]] or drafted)
     block_size = new_drafter().block_size
     acceptance, with_loops = (
-        measure_acceptance([outputs[i].step_lengths for i in indices], block_size) for indices in (sound, drafted)
+        measure_acceptance([outputs[i].step_lengths for i in indices], block_size) for indices in (counted, drafted)
     )
 
     def time_each_batch_size(hints: bool) -> list[dict[str, Any]]:
         speeds = []
-        for batch in dict.fromkeys(min(size, len(sound)) for size in settings.batch_sizes):  # as full as it can be
-            timed = sound[: max(settings.timed_prompts, PROMPTS_PER_SLOT * batch if batch > 1 else 1)]
-            slow, fast = run(timed, batch, False, sampled), run(timed, batch, True, sampled, True, hints)
-            speeds.append(compare_speeds(batch, slow, fast))
-            if not sampled:
-                pairs[timed, batch, engine.draft == "auto", hints] = pair_up(timed, batch, True, hints)
+        for batch in dict.fromkeys(min(size, len(counted)) for size in settings.batch_sizes):  # as full as it can be
+            timed = counted[: max(settings.timed_prompts, PROMPTS_PER_SLOT * batch if batch > 1 else 1)]
+            run = Run(timed, batch, automatic=engine.draft == "auto", hints=hints)
+            speeds.append(compare_speeds(batch, outputs_of(run.plain), outputs_of(run)))
         return speeds
 
-    speeds = time_each_batch_size(False)
+    speeds = time_each_batch_size(hints=False)
     with_hints: dict[str, Any] | None = None
-    if count := sum(bool(hinted[i].hint) for i in sound):
-        pairs[everything, engine.max_batch, False, True] = pair_up(everything, engine.max_batch, hints=True)
-        helped = run(everything, engine.max_batch, True, sampled, hints=True)
+    if count := sum(bool(hinted[i].hint) for i in counted):
+        helped = outputs_of(everything._replace(hints=True))
         # A near-tie can end a response sooner than in the run without hints, or send it into a loop.
-        kept = [helped[i] for i in sound if helped[i].step_lengths and not is_loop(helped[i].token_ids)]
-        found = measure_acceptance([output.step_lengths or [1] for output in kept or [helped[i] for i in sound]], 1)
+        kept = [helped[i] for i in counted if helped[i].step_lengths and not is_loop(helped[i].token_ids, is_page[i])]
+        found = measure_acceptance([output.step_lengths or [1] for output in kept or [helped[i] for i in counted]], 1)
         with_hints = {"prompts": count, "acceptance_length": found.length, "acceptance_interval": found.interval}
-        with_hints["speeds"] = time_each_batch_size(True)
+        with_hints["speeds"] = time_each_batch_size(hints=True)
 
-    differences = find_differences(target, engine, [pair for group in pairs.values() for pair in group])
+    pairs = [pair for run in list(decoded) if run.drafted for pair in pairs_of(run)]
+    differences = recall("differences", lambda: [asdict(found) for found in find_differences(target, engine, pairs)])
     return {
         "format_version": FORMAT_VERSION,
         "acceptance_length": acceptance.length,
@@ -122,23 +136,23 @@ def evaluate(
         "acceptance_length_with_loops": with_loops.length,
         "speedup": speeds[0]["speedup"],
         "prompts": len(prompts),
-        "loops": sum(is_loop(output.token_ids) for output in outputs),
+        "loops": sum(output["loop"] for output in described),
         "identical": identical,
-        "lossless": all(difference.near_tie for difference in differences),
+        "lossless": all(difference["near_tie"] for difference in differences),
         "block_size": block_size,
         "draft": engine.draft,
-        "drafts_per_step": fmean(count for i in sound for count in outputs[i].step_drafts),
+        "drafts_per_step": fmean(count for i in counted for count in outputs[i].step_drafts),
         "device": describe_device(target.device),
         "dtype": str(target.dtype).removeprefix("torch."),
         "speeds": speeds,
         "hints": with_hints,
         "transformers_tokens_per_second": transformers_speed(target, prompts[0]) if settings.transformers else None,
-        "differences": [asdict(difference) for difference in differences],
-        "outputs": [describe_output(name, output) for name, output in zip(names, outputs, strict=True)],
+        "differences": differences,
+        "outputs": described,
     }
 
 
-def compare_speeds(size: int, plain: list[Output], drafted: list[Output]) -> dict[str, Any]:
+def compare_speeds(size: int, plain: list[Decoded], drafted: list[Decoded]) -> dict[str, Any]:
     slow, fast = speed_of(plain), speed_of(drafted)
     lengths = [length for output in drafted for length in output.step_lengths]
     return {
@@ -152,6 +166,6 @@ def compare_speeds(size: int, plain: list[Output], drafted: list[Output]) -> dic
     }
 
 
-def describe_output(name: str, output: Output) -> dict[str, Any]:
+def describe_output(name: str, output: Output | Decoded, page: bool = True) -> dict[str, Any]:
     fields = ("text", "finish_reason", "token_ids", "step_lengths", "refused_ids")
-    return {"name": name, "loop": is_loop(output.token_ids)} | {field: getattr(output, field) for field in fields}
+    return {"name": name, "loop": is_loop(output.token_ids, page)} | {field: getattr(output, field) for field in fields}

@@ -15,6 +15,7 @@ from specdec.layers.quantized import QuantizedLinear
 from specdec.quant.layers import quantized_layers
 from specdec.targets.target import Target
 
+PLACES_AT_ONCE = 128  # a long output's logits would take gigabytes
 LEADING_TOKENS = 16
 # A gap is between two logits, and the probe's differs from the run's: twice one logit's noise, and four times that.
 DEVIATIONS = 8
@@ -27,15 +28,17 @@ def head_rows(head: nn.Module, tokens: list) -> Tensor:
     return torch.cat([replace(head.matrix[token : token + 1], dtype=torch.float64).expand() for token in tokens])
 
 
-def rounding_allowances(target: Target, states: Tensor, probe: Callable[[], Tensor]) -> list[float]:
+def rounding_allowances(target: Target, states: Tensor, probe: Callable[[], Tensor]) -> Tensor:
     """What to add to the bound at each of `states` [P, H], which `probe` makes afresh. 0 without such rounding."""
     layers = [layer for layer in quantized_layers(target.decoder) if layer.rounding is not None]
     if not layers or target.dtype == torch.float64:  # whose last bits are too small to tip anything
-        return [0.0] * len(states)
-    leading = target.decoder.lm_head(states).float().topk(min(LEADING_TOKENS, target.config.vocab_size))
+        return torch.zeros(len(states), device=states.device)
+    head, count = target.decoder.lm_head, min(LEADING_TOKENS, target.config.vocab_size)
+    leading = [head(part).float().topk(count) for part in states.split(PLACES_AT_ONCE)]
     with unrounded(layers):
-        exact = target.decoder.lm_head(probe()).float().gather(1, leading.indices)
-    return (DEVIATIONS * (leading.values - exact).std(1)).tolist()
+        parts = zip(leading, probe().split(PLACES_AT_ONCE), strict=True)
+        errors = [rounded.values - head(part).float().gather(1, rounded.indices) for rounded, part in parts]
+    return DEVIATIONS * torch.cat(errors).std(1)
 
 
 @contextmanager

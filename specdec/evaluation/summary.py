@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from specdec.errors import require
+from specdec.errors import SpecdecError
 
 
 def print_summary(result: dict[str, Any], path: Path) -> None:
@@ -56,9 +56,11 @@ def quantization_rows(found: dict[str, Any] | None) -> Iterator[tuple[str, str]]
 
 
 def require_lossless(result: dict[str, Any]) -> None:
-    for difference in result["differences"]:
-        require(
-            difference["near_tie"],
-            f"Decoding was not lossless: {difference['name']} leaves plain decoding at token {difference['index']}, "
-            f"where the logit gap {difference['logit_gap']} is no near-tie. Report this fault with eval.json.",
-        )
+    for found in result["differences"]:
+        if not found["near_tie"]:
+            ended = found["plain_token"] is None or found["speculative_token"] is None
+            why = "where it ends wrongly" if ended else f"where the logit gap {found['logit_gap']} is no near-tie"
+            raise SpecdecError(
+                f"Decoding was not lossless: {found['name']} leaves plain decoding at token {found['index']}, {why}. "
+                "Report this fault with eval.json."
+            )

@@ -1,8 +1,9 @@
 """Decoding under the clock: ours, and transformers' for comparison."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from time import perf_counter
+from typing import Any
 
 import torch
 
@@ -24,21 +25,46 @@ class Speed:
     prompts_per_second: float
 
 
-def decode(engine: Engine, prompts: Sequence[EncodedPrompt], params: SamplingParams, label: str) -> list[Output]:
-    """The outputs of a warmed engine, whose clock readings can be trusted."""
+@dataclass
+class Decoded:
+    """What evaluation needs of an `Output`, in the types that JSON holds."""
+
+    text: str
+    finish_reason: str
+    token_ids: list[int]
+    step_lengths: list[int]
+    step_drafts: list[int]
+    refused_ids: list[int | None]
+    added_at: float
+    first_token_at: float
+    last_token_at: float
+
+    @staticmethod
+    def json_of(output: Output) -> dict[str, Any]:
+        return {field.name: getattr(output, field.name) for field in fields(Decoded)}
+
+
+def decode(
+    engine: Engine,
+    prompts: Sequence[EncodedPrompt],
+    params: SamplingParams,
+    label: str,
+    numbers: Sequence[int] | None = None,
+) -> list[Output]:
+    """The outputs of a warmed engine, whose clock readings can be trusted. A prompt's number decides its seed."""
     for hints in {bool(prompt.hint) for prompt in prompts}:
         engine.warm_up(params, hints=hints)
     engine.generate([replace(prompts[0], tiles=None)], replace(params, max_tokens=min(params.max_tokens, 3)))
     outputs = {}
     with progress_bar(label, len(prompts)) as advance:
-        for index, output in engine.stream(prompts, (params.for_request(index) for index in range(len(prompts)))):
+        for index, output in engine.stream(prompts, map(params.for_request, numbers or range(len(prompts)))):
             if output.finish_reason is not None:
                 outputs[index] = output
                 advance("")
     return [outputs[index] for index in range(len(prompts))]
 
 
-def speed_of(outputs: Sequence[Output]) -> Speed:
+def speed_of(outputs: Sequence[Output | Decoded]) -> Speed:
     tokens = sum(len(output.token_ids) - 1 for output in outputs)
     decoding = sum(output.last_token_at - output.first_token_at for output in outputs)
     latency = sum(output.last_token_at - output.added_at for output in outputs) / len(outputs)

@@ -17,7 +17,7 @@ from specdec.engine.launchers import EagerLauncher
 from specdec.engine.settings import EngineSettings
 from specdec.errors import SpecdecError
 from specdec.evaluation.engine_bench import Setup, StandardSettings, Workload, time_decoding, time_ladder
-from specdec.evaluation.engine_check import Judge, check_decoding, without_repeats
+from specdec.evaluation.engine_check import RandomWeightsJudge, check_decoding, without_repeats
 from specdec.evaluation.forcing import with_forced_acceptance
 from specdec.evaluation.shapes import drafter_config, random_drafter, random_target, shape_folder
 from specdec.evaluation.step_profile import least_bytes, own_times, profile_steps, step_rows
@@ -107,7 +107,7 @@ def test_the_check_finds_many_small_errors(shape, monkeypatch):
     def gaps(judge, output, params):
         return torch.rand(37) / 10 + (0.5 if max(output.step_lengths) > 1 else 0)
 
-    monkeypatch.setattr(Judge, "gaps", gaps)
+    monkeypatch.setattr(RandomWeightsJudge, "shares", gaps)
     with pytest.raises(SpecdecError, match="speculation's mean gap"):
         check(shape)
 
@@ -118,7 +118,7 @@ def test_deep_random_weights_leave_the_check_a_narrow_bound(tmp_path, shape):
     torch.manual_seed(0)
     workload = Workload(standard(str(folder)), replace(BEST, drafter="none"), CPU)
     unrelated = SimpleNamespace(prompt_token_ids=[1, 2, 3], token_ids=list(range(20)))
-    assert Judge(workload, 20).gaps(unrelated, workload.params(20)).median() > 2
+    assert RandomWeightsJudge(workload, 20).shares(unrelated, workload.params(20)).median() > 2
 
 
 def test_the_check_finds_a_graph_that_is_not_the_eager_step(shape, monkeypatch):

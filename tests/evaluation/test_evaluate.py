@@ -56,14 +56,14 @@ def test_hints_are_measured_apart(target):
     assert hints["speeds"][0]["acceptance_length"] == 10 / 3
 
 
-def test_sampling_is_measured_as_asked_and_checked_greedily(target):
+def test_sampling_is_measured_as_asked_and_checked(target):
     result = scripted_result(target, SamplingParams(11, temperature=5, seed=0))
     assert result["acceptance_length"] < 1.5 and result["identical"] == 3
 
 
 def test_loops_are_reported_apart(target, monkeypatch):
     first = Engine(target).generate(PROMPTS[:1], SamplingParams(11))[0].token_ids
-    monkeypatch.setattr("specdec.evaluation.evaluate.is_loop", lambda tokens: tokens == first)
+    monkeypatch.setattr("specdec.evaluation.evaluate.is_loop", lambda tokens, page: tokens == first and not page)
     result = scripted_result(target, SamplingParams(11))
     assert result["loops"] == 1 and [output["loop"] for output in result["outputs"]] == [True, False, False]
     assert result["speeds"][1]["prompts"] == 2

@@ -1,0 +1,93 @@
+"""Holds every token of an output against the logits of one draftless pass over that same output."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from specdec.engine.engine import Engine
+from specdec.engine.recorder import FeatureRecorder
+from specdec.engine.settings import EngineSettings
+from specdec.evaluation.rounding_noise import rounding_allowances
+from specdec.ops.cutoff.reference import cutoff
+from specdec.ops.pick.noise import gumbel
+from specdec.ops.precision import widen
+from specdec.sampling.params import SamplingParams
+from specdec.sampling.rules import Rules, RuleTables
+from specdec.sampling.sampler import SEED_RANGE
+from specdec.targets.frontend import EncodedPrompt
+from specdec.targets.target import Target
+
+
+class Judge:
+    def __init__(self, target: Target, settings: EngineSettings) -> None:
+        self.target, self.recorder = target, FeatureRecorder([target.config.layers - 1])
+        alone = replace(settings, max_batch=1, cache_tokens=None, graphs=False, overlap=False)
+        self.engine = Engine(target, self.recorder, alone)
+        rules = target.frontend.generation.rules
+        self.rules = None if rules == Rules() else RuleTables(rules, target.config.vocab_size, target.device)
+
+    def states(self, prompt: EncodedPrompt, tokens: list[int]) -> Tensor:
+        """[len(tokens), H], those that the head makes each token from."""
+        whole = replace(prompt, token_ids=prompt.token_ids + tokens[:-1], hint=())
+        (read,) = self.engine.generate([whole], SamplingParams(1, temperature=0.0, repetition_penalty=1.0))
+        return self.recorder.read(read)[-len(tokens) :]
+
+    def allowances(self, prompt: EncodedPrompt, tokens: list[int], states: Tensor) -> Tensor:
+        """What rounded activations add to the bound at each of the last len(states) places."""
+        return rounding_allowances(self.target, states, lambda: self.states(prompt, tokens)[-len(states) :])
+
+    def logits(self, states: Tensor) -> Tensor:
+        return widen(self.target.decoder.finish_logits(self.target.decoder.lm_head(states)))
+
+    def gaps(
+        self, logits: Tensor, prompt: list[int], tokens: list[int], params: SamplingParams, bounds: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """How far, in logits, each of the last N `tokens` is behind the choice at its place; and that choice.
+
+        logits: [N, V]. bounds: [N], by which rounding may have moved a gap.
+        """
+        first = len(prompt) + len(tokens) - len(logits)  # the index of the first of them in the sequence
+        own = torch.tensor(tokens[-len(logits) :], device=logits.device)[:, None]
+        if self.rules is not None:
+            logits = self.rules.along(logits, prompt + tokens, first, len(prompt))
+        if params.penalizes:
+            logits = penalized(logits, prompt, tokens, params)
+        scores = logits
+        if params.temperature:
+            assert params.seed is not None
+            indices, vocabulary = (torch.arange(size, device=logits.device) for size in logits.shape)
+            noise = gumbel(own.new_tensor(params.seed % SEED_RANGE), first + indices[:, None], vocabulary)
+            scores = logits + params.temperature * noise
+        if not params.truncates:
+            best, choices = scores.max(dim=1)
+            return best - scores.gather(1, own)[:, 0], choices
+
+        # Rounding can also move a token across the edge of what truncation leaves, either way.
+        wide, narrow = lowest_left(logits, params, bounds), lowest_left(logits, params, -bounds)
+        highest_cut = logits.masked_fill(logits >= narrow[:, None], -torch.inf).amax(dim=1)
+        best = scores.masked_fill(logits <= (highest_cut + bounds)[:, None], -torch.inf).amax(dim=1)
+        gaps = torch.maximum(best - scores.gather(1, own)[:, 0], wide - logits.gather(1, own)[:, 0])
+        return gaps.clamp(min=0), scores.masked_fill(logits < wide[:, None], -torch.inf).argmax(dim=1)
+
+
+def penalized(logits: Tensor, prompt: Sequence[int], tokens: Sequence[int], params: SamplingParams) -> Tensor:
+    """The logits [N, V] of the last N `tokens`. It shares no code with the sampler, which it is to check."""
+    places, size = logits.shape
+    written, prompted = (torch.tensor(ids, device=logits.device) for ids in (tokens, prompt))
+    counts = torch.zeros_like(logits)
+    counts[0] = written[:-places].bincount(minlength=size)
+    counts[1:].scatter_(1, written[-places:-1, None], 1)
+    counts = counts.cumsum(dim=0)
+    seen = (counts > 0) | (prompted.bincount(minlength=size) > 0)
+    repeated = torch.where(logits > 0, logits / params.repetition_penalty, logits * params.repetition_penalty)
+    logits = torch.where(seen, repeated, logits)
+    return logits - params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
+
+
+def lowest_left(logits: Tensor, params: SamplingParams, slack: Tensor) -> Tensor:
+    """The lowest logit [N] that truncation leaves, if its edge is moved outwards by slack [N] logits."""
+    ones, log_odds = torch.ones_like(logits[:, 0]), (slack / params.temperature).to(logits.dtype)
+    top_p, min_p = ((params.top_p * ones).logit() + log_odds).sigmoid(), ((params.min_p * ones).log() - log_odds).exp()
+    return cutoff(logits, params.temperature * ones, min(params.top_k, logits.shape[1]) * ones.long(), top_p, min_p)
