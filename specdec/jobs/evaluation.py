@@ -16,8 +16,10 @@ from specdec.jobs.drafters import DrafterSource, untrained_source
 from specdec.jobs.job import Job
 from specdec.jobs.original import describe_quantization
 from specdec.jobs.provenance import Provenance
+from specdec.jobs.resuming import evaluation_settings
 from specdec.jobs.settings import Settings
 from specdec.storage.files import write_json
+from specdec.storage.journal import Stages
 
 log = logging.getLogger(__name__)
 
@@ -78,10 +80,13 @@ def evaluate_drafter(job: Job, drafter: DrafterSource, samples: list[Sample]) ->
     require(encoded, "None of the prompts to evaluate on could be read: see the lines above.")
     target, settings = job.target(job.decoding_dtype), job.settings.evaluate
     engine = job.engine_for(samples)
-    result = evaluate(target, drafter.new, hinted, job.params, engine, settings)
+    path = drafter.name if job.settings.drafter.is_dflash else job.settings.drafter.path
+    stages = Stages(job.out / "eval.partial.jsonl", evaluation_settings(job, hinted, path), overwrite=True)
+    result = evaluate(target, drafter.new, hinted, job.params, engine, settings, stages.recall)
     result = {"target": job.settings.target.path, "drafter": drafter.name} | result
     result["quantization"] = describe_quantization(job, engine, drafter, [prompt for _, prompt in encoded], result)
     add_context(result, job, engine, encoded)
     write_json(job.out / "eval.json", result)
+    stages.remove()
     print_summary(result, job.out / "eval.json")
     return result

@@ -1,6 +1,7 @@
 """`specdec export`: a drafter for another engine, measured as that engine will see it."""
 
 import logging
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -18,14 +19,17 @@ from specdec.jobs.job import Job
 from specdec.jobs.launch_lines import launch_lines
 from specdec.jobs.model_card import model_card
 from specdec.jobs.provenance import Provenance
+from specdec.jobs.resuming import evaluation_settings
 from specdec.jobs.settings import Settings
 from specdec.storage.claim import claimed
 from specdec.storage.files import read_json, replacing_folder, write_json, write_text
+from specdec.storage.journal import Stages
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 FIGURES = ("acceptance_length", "acceptance_interval", "acceptance_by_position", "prompts", "loops", "identical")
+UNFINISHED = "export.partial.jsonl"  # the finished passes of the measurement
 WRITTEN = {"config.json", "model.safetensors", "README.md", "export.json", "training.json"}
 
 
@@ -87,9 +91,11 @@ def write(job: Job, checkpoint: DrafterCheckpoint, source: Path, options: Export
         if provenance := Provenance.read(source):
             provenance.save(folder)
         written = DrafterCheckpoint.read(folder)
-        record["measured"] = measure(job, written, checkpoint, source) if options.measure else None
+        record["measured"] = measure(job, written, checkpoint, source, options.layout) if options.measure else None
         write_json(folder / "export.json", record)
         write_text(folder / "README.md", model_card(exported.config, target, record))
+
+    (job.out / UNFINISHED).unlink(missing_ok=True)
 
     for caution in cautions:
         log.warning("%s", caution)
@@ -107,7 +113,9 @@ def check_replaceable(folder: Path, overwrite: bool) -> None:
         require(not others, f"{folder} holds {', '.join(others)}, which no export wrote: choose another out=.")
 
 
-def measure(job: Job, exported: DrafterCheckpoint, original: DrafterCheckpoint, source: Path) -> dict[str, Any]:
+def measure(
+    job: Job, exported: DrafterCheckpoint, original: DrafterCheckpoint, source: Path, layout: str
+) -> dict[str, Any]:
     encoded = list(job.encode(unseen_samples(job, source)))
     require(encoded, "None of the prompts to measure on could be read: see the lines above.")
     # With the engine's own batch size, the timed runs are those that acceptance needs anyway.
@@ -115,16 +123,22 @@ def measure(job: Job, exported: DrafterCheckpoint, original: DrafterCheckpoint, 
     batch = min(engine.max_batch, len(encoded))
     settings = replace(job.settings.evaluate, batch_sizes=[batch], timed_prompts=len(encoded), transformers=False)
 
-    def run(checkpoint: DrafterCheckpoint) -> dict[str, Any]:
+    made_with = evaluation_settings(job, encoded, source) | {"layout": layout}
+    stages = Stages(job.out / UNFINISHED, made_with, overwrite=True)
+
+    def run(checkpoint: DrafterCheckpoint, head: str) -> dict[str, Any]:
+        def recall(name: str, compute: Callable[[], Any]) -> Any:
+            return stages.recall(f"{head} head, {name}", compute)
+
         target, drafter = job.target(job.decoding_dtype), DrafterSource.of(checkpoint)
-        result = evaluate(target, drafter.new, encoded, job.params, engine, settings)
+        result = evaluate(target, drafter.new, encoded, job.params, engine, settings, recall)
         require_lossless(result)
         return result
 
-    result, subset = run(exported), None
+    result, subset = run(exported, "full"), None
     print(f"Acceptance length with the full head: {result['acceptance_length']:.2f}")
     if original.vocabulary is not None:
-        subset = run(original)["acceptance_length"]
+        subset = run(original, "own")["acceptance_length"]
         print(f"With its own {len(original.vocabulary):,} tokens: {subset:.2f}")
         if subset > result["acceptance_interval"][1]:
             log.warning("The full head costs acceptance: train on from this drafter, with the default settings.")

@@ -45,7 +45,7 @@ def print_response(job: Job, engine: Engine) -> None:
     for _, output in engine.stream([job.samples[0].prompt()], job.params):
         print(output.new_text(), end="", flush=True)
     print()
-    report([describe_output("prompt", output)], len(output.token_ids), perf_counter() - start)
+    report([describe_output("prompt", output, page=False)], len(output.token_ids), perf_counter() - start)
 
 
 class Generations:
@@ -100,7 +100,8 @@ class Generations:
             for index, output in engine.stream((prompt for prompt, _ in first), (own for _, own in second)):
                 if output.finish_reason is not None:
                     sample = job.samples[taken[index]]
-                    self.journal.append(Generation(str(taken[index]), **describe_output(sample.name, output)))
+                    row = describe_output(sample.name, output, sample.is_page)
+                    self.journal.append(Generation(str(taken[index]), **row))
                     self.write_page(sample, output.text)
                     tokens += len(output.token_ids)
                     advance("")

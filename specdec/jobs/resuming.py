@@ -11,6 +11,7 @@ from specdec.drafters.checkpoint import drafter_folder
 from specdec.hardware import describe_device
 from specdec.jobs.job import Job
 from specdec.storage.hub import fingerprint
+from specdec.targets.frontend import EncodedPrompt
 
 # Beside the weights, these decide how a model reads and writes.
 MODEL_FILES = ("*config.json", "tokenizer.*", "chat_template.*", "draft_vocabulary.json")
@@ -40,11 +41,15 @@ def drafting_settings(job: Job, path: str | Path | None) -> dict[str, Any]:
     return {"drafter": drafter, "drafter_fingerprint": identity, "hints": job.settings.hints}
 
 
-def evaluation_settings(job: Job, samples: Sequence[Sample], path: str | Path | None) -> dict[str, Any]:
-    """With all that timings depend on."""
+def evaluation_settings(
+    job: Job, encoded: Sequence[tuple[Sample, EncodedPrompt]], path: str | Path | None
+) -> dict[str, Any]:
+    """With all that timings depend on, and the names that the stored results use."""
     timing = {"device": describe_device(job.device), "backend": job.settings.target.backend}
     timing |= {"engine": asdict(job.settings.engine), "evaluate": asdict(job.settings.evaluate)}
-    return output_settings(job, samples) | drafting_settings(job, path) | timing
+    samples = [sample for sample, _ in encoded]
+    names = {"names_fingerprint": digest([sample.name for sample in samples])}
+    return output_settings(job, samples) | names | drafting_settings(job, path) | timing
 
 
 def model_fingerprint(name: str | Path, *folders: Path | None) -> str:

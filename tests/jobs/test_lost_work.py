@@ -18,7 +18,7 @@ from tiny_vision import save_image_target, write_pdf
 
 from specdec import Engine, SpecdecError, cli
 from specdec.drafters.checkpoint import DrafterCheckpoint
-from specdec.evaluation import calibration
+from specdec.evaluation import calibration, evaluate
 from specdec.evaluation.fidelity import Judge
 from specdec.jobs import bench
 from specdec.jobs.commands import claimed_for_ranks
@@ -200,6 +200,23 @@ def test_quantize_goes_on_from_each_stage_and_repeats_none(command):
     with after_rows(1):
         command("quantize", *QUANT, "out=other")
     assert "quant.max_size=0.45, not 0.5" in command("quantize", *QUANT, "out=other", "quant.max_size=0.5")[2]
+
+
+@pytest.mark.parametrize("name", ["evaluate", "export"])
+def test_a_measurement_repeats_no_pass_unless_the_drafter_has_changed(command, small_target, name):
+    keys = ["drafter.path=mine", "sampling.max_tokens=4", "overwrite=true"]
+
+    def passes(stop=None):
+        with after_rows(stop), counting(evaluate, "decode") as decode:
+            assert command(name, *keys)[0] == (0 if stop is None else 130)
+        return decode.call_count
+
+    save_drafter("mine", small_target)
+    assert passes(stop=1) == 2
+    rest = passes()
+    assert not list(Path("out").rglob("*partial*")) and passes(stop=1) == 2
+    save_drafter("mine", small_target, seed=2)
+    assert passes() == rest + 1
 
 
 def test_bench_repeats_only_the_suite_that_was_cut_short(tmp_path, monkeypatch):
