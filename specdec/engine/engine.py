@@ -18,7 +18,7 @@ from specdec.engine.drafts import CHAIN, NO_DRAFT, Draft
 from specdec.engine.hints import Hints
 from specdec.engine.launchers import EagerLauncher, GraphLauncher
 from specdec.engine.output import Output
-from specdec.engine.pairing import naming_prompt, paired
+from specdec.engine.pairing import doubtful_first, naming_prompt, paired
 from specdec.engine.readback import Readback
 from specdec.engine.request import Request
 from specdec.engine.runner import HintsAlone, NoDrafter, Runner, Step
@@ -107,7 +107,8 @@ class Engine:
         if isinstance(hints, Sequence) and len(hints) > len(pairs):
             raise SpecdecError(f"There are fewer prompts than the {len(hints)} hints: give one each.")
         with self._exclusive():
-            encoded = [naming_prompt(index, self._encode, prompt) for index, (prompt, _, _) in enumerate(pairs)]
+            listed = [prompt for prompt, _, _ in pairs]
+            encoded = {index: naming_prompt(index, self._encode, listed[index]) for index in doubtful_first(listed)}
             outputs: list[Output] = []
             try:
                 for index, (_, own, hint) in enumerate(pairs):

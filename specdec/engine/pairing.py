@@ -1,6 +1,7 @@
 """The lists that `generate` and `stream` take: each prompt with its settings and its hint."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import repeat
 from numbers import Integral
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from specdec.sampling.params import SamplingParams
 from specdec.targets.frontend import Expected, Prompt
 
 Result = TypeVar("Result")
+ROLES = ("system", "user", "assistant")
 
 
 def paired(
@@ -41,6 +43,22 @@ def next_of(items: Iterator[Any], count: int, name: str) -> Any:
         return next(items)
     except StopIteration:
         raise SpecdecError(f"There are more prompts than the {count} {name}: give one each.") from None
+
+
+def doubtful_first(prompts: Sequence[Prompt]) -> list[int]:
+    """An order in which to encode them. Tokenizing is slow, and what is wrong with plain text is mostly its length."""
+    return sorted(range(len(prompts)), key=lambda index: -(characters_of(prompts[index]) or math.inf))
+
+
+def characters_of(prompt: Any) -> int:
+    """Of a string or a chat of strings, and 0 for anything else."""
+    if isinstance(prompt, str):
+        return len(prompt)
+    if isinstance(prompt, list) and all(
+        isinstance(turn, dict) and turn.get("role") in ROLES and isinstance(turn.get("content"), str) for turn in prompt
+    ):
+        return sum(len(turn["content"]) for turn in prompt)
+    return 0
 
 
 def naming_prompt(index: int, call: Callable[..., Result], *arguments: Any, **named: Any) -> Result:

@@ -79,6 +79,7 @@ def transformers_speed(target: Target, prompt: EncodedPrompt, tokens: int = 64) 
     if target.config.is_hybrid:
         import_qwen_for(target.device)
     loader = AutoModelForImageTextToText if target.config.reads_images else AutoModelForCausalLM
+    model: Any
     if target.config.adapter is None:
         # Newer releases would fetch kernels from the hub, and those are remote code.
         folder = target.config.folder

@@ -72,10 +72,13 @@ def test_bad_requests_leave_the_engine_usable(target, method, prompts, params, w
     assert len(engine.generate([[1]], short)[0].token_ids) == 2
 
 
-def test_a_bad_prompt_among_many_is_named_before_any_is_queued(target, monkeypatch):
-    engine = Engine(target)
-    monkeypatch.setattr(engine._scheduler, "add", lambda _: pytest.fail("A request was queued."))
-    refused(lambda: engine.generate([[1]] * 59_999 + [[]]), r"prompts\[59999\]: A prompt is empty")
+@pytest.mark.parametrize("bad", ["", [], None, [272], "long " * 200, [{"role": "user"}]], ids=lambda bad: str(bad)[:9])
+def test_a_bad_prompt_among_many_is_named_before_the_others_are_encoded(target, monkeypatch, bad):
+    engine, encode, seen = Engine(target), target.frontend.encode, []
+    monkeypatch.setattr(target.frontend, "encode", lambda prompt: seen.append(prompt) or encode(prompt))
+    prompts = ["Hi", [{"role": "user", "content": "Hi"}]] * 3000 + [bad, "Hi"]
+    refused(lambda: engine.generate(prompts), r"prompts\[6000\]")
+    assert seen == [bad] and not engine.busy
 
 
 def test_aborting_takes_no_longer_at_the_end_of_a_long_queue(target):
