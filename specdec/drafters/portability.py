@@ -28,7 +28,8 @@ def check_tensors(checkpoint: DrafterCheckpoint) -> None:
 
 def served_dtype(target: TargetConfig) -> torch.dtype:
     """The type that the target's config names. SGLang runs a drafter in the one that its own config names."""
-    return target.source.dtype or target.source.get_text_config().dtype or torch.float32
+    dtype: Any = target.source.dtype or target.source.get_text_config().dtype
+    return dtype or torch.float32
 
 
 def find_faults(folder: Path, checkpoint: DrafterCheckpoint, dtype: torch.dtype | None = None) -> Iterator[str]:

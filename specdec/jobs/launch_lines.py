@@ -43,7 +43,7 @@ def vllm(config: DFlashConfig, target: TargetConfig, layout: str, target_name: s
     if config.input_embedding_scale not in (None, 1) and not config.is_dflash2:
         return Launch(None, "No line for vLLM: it ignores a DFlash drafter's input_embedding_scale.")
     if kind not in IN_VLLM and (obstacle := obstacle_to_transformers_backend(target)):
-        return Launch(None, f"No line for vLLM: it is not known to draft for a {kind} model, {obstacle}.")
+        return Launch(None, f"No line for vLLM: it is not known to draft for {kind}, {obstacle}.")
 
     backend = [] if kind in IN_VLLM else ["--model-impl", "transformers"]
     if layout == "speculators":  # its config names the target and the number of drafts
@@ -54,7 +54,7 @@ def vllm(config: DFlashConfig, target: TargetConfig, layout: str, target_name: s
     if config.is_dflash2:
         return Launch(line, "vLLM's line is for 0.35: 0.26 has no DFlash2, so for that one train drafter=dflash.")
     if backend or kind == "qwen3_5_text":
-        return Launch(line, f"vLLM's line is for 0.35: 0.26 is not known to draft for a {kind} model.")
+        return Launch(line, f"vLLM's line is for 0.35: 0.26 is not known to draft for {kind}.")
     return Launch(line)
 
 
@@ -77,7 +77,7 @@ def obstacle_to_transformers_backend(target: TargetConfig) -> str | None:
 def sglang(config: DFlashConfig, target: TargetConfig, layout: str, target_name: str, drafter_name: str) -> Launch:
     kind = target.source.model_type
     if kind not in IN_SGLANG:
-        return Launch(None, f"No line for SGLang: it is not known to give a drafter a {kind} model's hidden states.")
+        return Launch(None, f"No line for SGLang: it is not known to give a drafter the hidden states of {kind}.")
     if layout == "speculators":
         return Launch(None, "No line for SGLang: it does not read this layout. Use export.layout=dflash.")
     if config.input_embedding_scale not in (None, 1):

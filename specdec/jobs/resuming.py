@@ -34,10 +34,11 @@ def output_settings(job: Job, samples: Sequence[Sample]) -> dict[str, Any]:
 def drafting_settings(job: Job, path: str | Path | None) -> dict[str, Any]:
     """All that acceptance depends on besides. `path` is the drafter's, if it has weights."""
     drafter = asdict(job.settings.drafter) | {"path": None}
+    identity = None
     if job.settings.drafter.kind == "custom":
         identity = uuid4().hex  # its code, or what that imports, may have changed
-    else:
-        identity = path and model_fingerprint(folder := drafter_folder(path), folder)
+    elif path is not None:
+        identity = model_fingerprint(folder := drafter_folder(path), folder)
     return {"drafter": drafter, "drafter_fingerprint": identity, "hints": job.settings.hints}
 
 
@@ -45,7 +46,7 @@ def evaluation_settings(
     job: Job, encoded: Sequence[tuple[Sample, EncodedPrompt]], path: str | Path | None
 ) -> dict[str, Any]:
     """With all that timings depend on, and the names that the stored results use."""
-    timing = {"device": describe_device(job.device), "backend": job.settings.target.backend}
+    timing: dict[str, Any] = {"device": describe_device(job.device), "backend": job.settings.target.backend}
     timing |= {"engine": asdict(job.settings.engine), "evaluate": asdict(job.settings.evaluate)}
     samples = [sample for sample, _ in encoded]
     names = {"names_fingerprint": digest([sample.name for sample in samples])}

@@ -129,7 +129,7 @@ def test_masks_that_differ_and_a_trained_mask_embedding_are_refused(plain, tmp_p
             True,
             "0.26 has no DFlash2",
         ),
-        ("qwen2", {}, "own", False, "a qwen2 model's hidden states"),
+        ("qwen2", {}, "own", False, "hidden states of qwen2"),
         ("idefics3", {}, "transformers", False, "is for 0.35"),
         ("olmo2", {}, "transformers", False, "is for 0.35"),
         ("gemma2", {}, None, False, "would scale"),
