@@ -74,10 +74,8 @@ class Reader:
         if format == "fp8":
             codes = self.take(f"{layer}.weight", (channels, depth))
             scales = self.scale(f"{layer}.weight_scale", (channels, 1), (channels,), (1,), ()).float()
-            if codes.dtype != FP8:
-                codes = round_fp8(
-                    (codes / scales.view(-1, 1).to(codes.dtype)).nan_to_num()
-                )  # a row of zeros has the scale 0
+            if codes.dtype != FP8:  # frozen and not yet rounded; a row of zeros has the scale 0
+                codes = round_fp8((codes / scales.view(-1, 1).to(codes.dtype)).nan_to_num())
             if scheme.static:
                 self.scale(f"{layer}.input_scale", (1,), ())
             matrix = Quantized(codes, scales.flatten().expand(channels), None, self.dtype)

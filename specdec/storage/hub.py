@@ -86,19 +86,15 @@ def find_weights(name: str | Path) -> Path:
 def weight_files(folder: Path) -> list[Path]:
     """In transformers' order of choice. A model saved whole over a sharded one can leave the old index behind."""
     whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    chosen = named_weights(folder) or (index if index.exists() and not whole.exists() else whole)
+    chosen, config = index if index.exists() and not whole.exists() else whole, folder / "config.json"
+    if config.exists() and (named := read_json(config).get("transformers_weights")):
+        chosen = folder / Path(str(named)).name
     if chosen.suffix != ".json":
         return [chosen]
     shards = read_json(chosen).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
         raise SpecdecError(f"{chosen} has no usable weight_map: download or save it again.")
     return [folder / shard for shard in sorted(set(shards.values()))]
-
-
-def named_weights(folder: Path) -> Path | None:
-    config = folder / "config.json"
-    name = read_json(config).get("transformers_weights") if config.exists() else None
-    return folder / Path(str(name)).name if name else None
 
 
 def read_tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
@@ -132,7 +128,8 @@ def fingerprint(name: str | Path) -> str:
     """Tells models apart by pieces from all over their weights, so that a moved model is still the same one."""
     digest, (base, adapter) = hashlib.sha256(), find_base(name)
     folder = find_weights(base)
-    for path in weight_files(folder) if named_weights(folder) else sorted(folder.glob("model*.safetensors")):
+    # Stored fingerprints cover every model*.safetensors, whether it is read or not.
+    for path in sorted({*folder.glob("model*.safetensors"), *filter(Path.exists, weight_files(folder))}):
         with path.open("rb") as file:
             for offset in range(0, path.stat().st_size, max(4096, path.stat().st_size // 256)):
                 file.seek(offset)

@@ -124,6 +124,15 @@ def test_the_weights_are_those_that_transformers_would_choose(tmp_path):
     assert fingerprint(folder) != before
 
 
+def test_shards_of_any_name_tell_models_apart(tmp_path):
+    folders = [save_target(tmp_path / str(seed), seed=seed) for seed in range(2)]
+    for folder in folders:
+        shard = (folder / "model.safetensors").rename(folder / "weights-1.safetensors")
+        index = {"weight_map": dict.fromkeys(load_file(shard), shard.name)}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert fingerprint(folders[0]) != fingerprint(folders[1])
+
+
 def test_tensors_that_transformers_leaves_out_and_a_head_that_it_unties(tmp_path, caplog):
     tensors = load_file(path := save_target(tmp_path, tie_word_embeddings=True) / "model.safetensors")
     more = {"v_head.summary.weight": torch.ones(1, 32), "model.layers.0.self_attn.rotary_emb.cos_cached": torch.ones(4)}
