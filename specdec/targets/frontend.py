@@ -65,10 +65,17 @@ class Frontend:
 
         ends = config.eos_token_ids | {getattr(self.tokenizer, "eos_token_id", None)}
         self.eos_token_ids = frozenset(token for token in ends if token is not None and 0 <= token < config.vocab_size)
-        # Not every token marked special: a parser's markup is marked so too, and is its output.
-        self.unprinted = self.eos_token_ids.union(() if self.tokenizer is None else self.tokenizer.all_special_ids)
+        self.unprinted = self.eos_token_ids | self.special_tokens()
         self.hidden_names = {token: self.spell([token]) for token in self.unprinted}
         self.generation = read_generation(config, self.eos_token_ids, generation_config)
+
+    def special_tokens(self) -> set[int]:
+        """Those that transformers skips. But a parser's markup is its output, though it is marked special too."""
+        if self.tokenizer is None:
+            return set()
+        marked = {token: added.content for token, added in self.tokenizer.added_tokens_decoder.items() if added.special}
+        may_parse = self.config.reads_images or "<doctag>" in marked.values()
+        return set(self.tokenizer.all_special_ids).union(() if may_parse else marked)
 
     def encode(self, prompt: Prompt) -> EncodedPrompt:
         given: Any = prompt.tolist() if isinstance(prompt, Tensor | np.ndarray) else prompt

@@ -5,8 +5,9 @@ from random import Random
 
 import pytest
 import torch
+from tiny import byte_tokenizer
 from tiny_text import END, KINDS, START, frontend_of, save_text_files
-from transformers import StopStringCriteria
+from transformers import AddedToken, LlamaConfig, StopStringCriteria
 
 from specdec.engine.text import TextStream
 
@@ -77,6 +78,18 @@ def test_end_tokens_are_never_printed_and_markup_always_is(frontend):
     assert frontend.decode(tokens, skip_special_tokens=False) == f"Paris is lovely<doctag>{START}"
     plain = [token for token in tokens if token != frontend.tokenizer.convert_tokens_to_ids("<doctag>")]
     assert frontend.decode(plain) == frontend.tokenizer.decode(plain, skip_special_tokens=True)
+
+
+def test_a_target_that_is_no_parser_prints_no_token_that_is_marked_special(tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens([AddedToken("<|user|>", special=True), AddedToken("<think>", special=False)])
+    tokenizer.save_pretrained(tmp_path)
+    LlamaConfig(vocab_size=len(tokenizer), eos_token_id=None).save_pretrained(tmp_path)
+    frontend = frontend_of(tmp_path)
+    tokens = ids(frontend, text := "<think>a<|user|>b")
+    assert frontend.decode(tokens) == tokenizer.decode(tokens, skip_special_tokens=True) == "<think>ab"
+    assert frontend.decode(tokens, skip_special_tokens=False) == text
+    assert TextStream(frontend, ["<|user|>"]).text(tokens, finished=True) == "<think>a"
 
 
 def test_an_output_ends_with_the_first_token_whose_text_holds_a_stop_string(frontend):
