@@ -25,6 +25,14 @@ class Expectations:
     roles_with_parts: frozenset[str]  # whose content may be a list
     no_content: str | None  # beside tool calls
     arguments_as_text: bool
+    arguments_only_as_object: bool  # it would fail on a string, quote it or drop it
+
+    def arguments(self, given: object) -> object:
+        """A call's arguments as the template takes them. They are a string only if that holds no JSON object."""
+        if not isinstance(given, str):
+            return json.dumps(given, ensure_ascii=False) if self.arguments_as_text else given
+        require(not self.arguments_only_as_object, f"A tool call's arguments are {given!r:.80}: give a JSON object.")
+        return given
 
 
 class ChatTemplate:
@@ -48,6 +56,8 @@ class ChatTemplate:
             return self.tokenizer.apply_chat_template(
                 shaped, chat_template=source, add_generation_prompt=add_generation_prompt, tokenize=False, **variables
             )
+        except SpecdecError:
+            raise
         except Exception as error:  # a template is a program, which may fail in any way on what it does not expect
             raise SpecdecError(f"The target's chat template refuses these messages: {first_line(error)}") from error
 
@@ -73,9 +83,9 @@ class ChatTemplate:
             content = [{"type": "text", "text": content}]
         elif isinstance(content, Parts) and not self.only_parts and message["role"] not in expected.roles_with_parts:
             content = content.text
-        if calls and expected.arguments_as_text:
-            calls = [with_arguments(call, lambda given: json.dumps(given, ensure_ascii=False)) for call in calls]
-        return {**message, "content": content} | ({"tool_calls": calls} if calls else {})
+        if not calls:
+            return {**message, "content": content}
+        return {**message, "content": content, "tool_calls": [with_arguments(c, expected.arguments) for c in calls]}
 
 
 def probe(tokenizer: Any, source: str) -> Expectations:
@@ -94,12 +104,16 @@ def probe(tokenizer: Any, source: str) -> Expectations:
         text = rendered(*chats.get(role, [QUESTION, message]))
         return all(word in text and f"'{word}'" not in text and f'"{word}"' not in text for word in words)
 
+    def rendered_call(content: str | None, arguments: object) -> str:
+        call = {"id": "123456789", "type": "function", "function": {"name": "CALLED", "arguments": arguments}}
+        return rendered(QUESTION, {"role": "assistant", "content": content, "tool_calls": [call]})
+
     def reads_call(content: str | None, as_text: bool) -> bool:
-        function = {"name": "CALLED", "arguments": '{"a": "b"}' if as_text else {"a": "b"}}
-        call = {"id": "123456789", "type": "function", "function": function}
-        text = rendered(QUESTION, {"role": "assistant", "content": content, "tool_calls": [call]})
+        text = rendered_call(content, '{"a": "b"}' if as_text else {"a": "b"})
         return "CALLED" in text and (content is not None or ("None" not in text and "null" not in text))
 
     ways = [(None, False), ("", False), (None, True), ("", True)]
     no_content, as_text = next((way for way in ways if reads_call(*way)), ("", False))
-    return Expectations(frozenset(filter(reads_parts, ROLES)), no_content, as_text)
+    broken = '{"a": "'
+    only_as_object = reads_call(no_content, as_text) and broken not in rendered_call(no_content, broken)
+    return Expectations(frozenset(filter(reads_parts, ROLES)), no_content, as_text, only_as_object)

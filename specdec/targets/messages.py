@@ -98,12 +98,14 @@ def with_arguments(call: Mapping[str, Any], change: Callable[[Any], object]) -> 
 
 
 def parsed(arguments: object) -> object:
-    """OpenAI's API writes a call's arguments as a string of JSON, and most templates want the object."""
+    """OpenAI's API writes a call's arguments as a string of JSON, and most templates want the object.
+
+    A string that holds none stays as it is: models do write broken JSON, and the chat goes on after it.
+    """
     if not isinstance(arguments, str):
         return arguments
     try:
         value = json.loads(arguments.strip() or "{}")
     except (ValueError, RecursionError):
-        value = None
-    require(isinstance(value, dict), f"A tool call's arguments are {arguments!r:.80}: give a JSON object.")
-    return value
+        return arguments
+    return value if isinstance(value, dict) else arguments

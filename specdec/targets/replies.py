@@ -10,6 +10,7 @@ from specdec.targets.messages import Chat, Message, Parts, is_list_of, normalize
 
 MARKER = "MARKER"
 THINK, END_THINK = "<think>", "</think>"
+REASONING_FIELDS = ("reasoning_content", "thinking")  # most templates read the first, and gpt-oss's the second
 
 
 class ReplyWriter:
@@ -61,8 +62,12 @@ class ReplyWriter:
         text = after(opening, message)
         if text is not None and answer.strip() not in text and "tool_calls" not in message:
             return opening, None
-        if text is not None and thought in text:
+        second_block = closed and text is not None and text.count(END_THINK) > message["content"].count(END_THINK)
+        if text is not None and thought in text and not second_block:
             return opening, text
+        for field in REASONING_FIELDS if thought else ():
+            if (text := after(opening, bare | {field: thought})) is not None and thought in text:
+                return opening, text
         if opened := re.search(rf"{THINK}\s*$", opening):  # DeepSeek-R1's opens a block that no finished turn shows
             text = after(opening[: opened.start()], bare)
             return opening, text and f"{thought}\n{END_THINK}\n\n{text.rpartition(END_THINK)[2].lstrip()}"

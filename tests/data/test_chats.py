@@ -194,7 +194,7 @@ def test_a_response_is_a_message_where_it_is_more_than_text(read, row, response)
     [
         ({"prompt": "hi", "tools": BARE_TOOLS[:-2]}, "'tools' is .* list of objects"),
         ({"prompt": "hi", "chat_template_kwargs": "off"}, "make it a JSON object"),
-        ([turn("assistant", "", tool_calls=[function("rain", arguments="{")]), *HI], "arguments"),
+        ([turn("assistant", "", tool_calls=[function("", arguments="{}")]), *HI], "names no function"),
         (sharegpt(("human", "hi"), ("function_call", "rain()")), "a function_call turn is"),
         ({"prompt": str(HI)}, "a chat written as text"),
         ({"prompt": ["hi", "and then"]}, r"prompt_column=prompt\.0"),

@@ -74,6 +74,17 @@ def test_a_template_gets_a_call_in_the_one_form_that_it_reads(folder):
     assert frontend.encode(chat).token_ids == frontend.encode(other).token_ids == rendered(frontend, chat)
 
 
+@pytest.mark.parametrize("arguments", ['{"city": "Kö', "[1]"])
+def test_broken_arguments_reach_a_template_that_writes_them_as_they_are(folder, arguments):
+    chat = [QUESTION, {"role": "assistant", "content": "", "tool_calls": calls(arguments)}, QUESTION]
+    verbatim = LIKE_QWEN3.replace("arguments | tojson", "arguments")
+    for template in (verbatim, FORGETFUL):  # the second writes no calls at all
+        frontend = frontend_of(folder, template)
+        assert frontend.encode(chat).token_ids == rendered(frontend, chat)
+    with pytest.raises(SpecdecError, match="give a JSON object"):
+        frontend_of(folder, LIKE_QWEN3_5).encode(chat)
+
+
 def test_tools_choose_the_named_template_and_may_be_functions(tmp_path):
     def weather(city: str):
         """Says what it is like.
@@ -118,6 +129,10 @@ REASONED = {"role": "assistant", "content": "a b", "reasoning_content": "the use
 CALLING = REASONED | {"content": None, "tool_calls": calls('{"city": "Paris"}')}
 # As DeepSeek-R1's, which shows no reasoning in a finished turn.
 FORGETFUL = TURNS.replace("BODY", "{{ message.content.split('</think>')[-1] }}")
+# As Qwen3.8's, which looks for no reasoning in the content, and as gpt-oss's, which calls it `thinking`.
+FIELD_ONLY = TURNS.replace(
+    "BODY", "{% if message.role == 'assistant' %}<think>{{ message.FIELD }}</think>{% endif %}{{ message.content }}"
+)
 
 
 @pytest.mark.parametrize(
@@ -147,8 +162,16 @@ FORGETFUL = TURNS.replace("BODY", "{{ message.content.split('</think>')[-1] }}")
         (FORGETFUL + OPENING.replace(":'", ":<think>\n'"), {}, [(REASONED, "the user\n</think>\n\na b")]),
         (FORGETFUL + OPENING, {}, [("<think>c</think>a b", "<think>c</think>a b"), (REASONED, "a b")]),
         (TURNS.replace("BODY", "{{ message.content | upper }}") + OPENING, {}, [("a b", "a b")]),
+        *(
+            (
+                FIELD_ONLY.replace("FIELD", field) + OPENING.replace(":'", ":<think>'"),
+                {},
+                [(REASONED, "the user</think>a b"), ("<think>the user</think>\n\na b", "the user</think>a b")],
+            )
+            for field in ("reasoning_content", "thinking")
+        ),
     ],
-    ids=["qwen3", "qwen3 off", "qwen3.5", "qwen3.5 off", "opened block", "unopened block", "altered"],
+    ids=["qwen3", "qwen3 off", "qwen3.5", "qwen3.5 off", "opened", "unopened", "altered", "field only", "thinking"],
 )
 def test_a_given_reply_is_what_the_target_would_write_after_its_prompt(folder, template, variables, cases):
     frontend = frontend_of(folder, template)
