@@ -46,7 +46,7 @@ def call_tree_ops(dtype, nodes=64, k=16):
     states.compact(batch, path.nodes)
 
 
-def call_every_op(dtype, hidden=2560, vocabulary=248320, k=16):
+def call_every_op(dtype, has_fp8, hidden=2560, vocabulary=248320, k=16):
     ops = load_ops("triton")
     ints, floats = torch.empty(16, dtype=torch.int64), torch.empty(16)
     x, logits, codebook = (torch.empty(16, width, dtype=dtype) for width in (hidden, vocabulary, 256))
@@ -70,13 +70,15 @@ def call_every_op(dtype, hidden=2560, vocabulary=248320, k=16):
     call_attention(dtype, 1, 9, 3, 64)
     call_attention(dtype, 1000, 16, 4, 256)
     call_attention(dtype, 16, 16, 4, 256, gated=True)
-    call_attention(dtype, 16, 16, 4, 256, pages=16, gated=True, into=InputFormat())
-    rounded = ops.quantize(x, InputFormat())
-    ops.quantized_linear(rounded, rounded, None)
+    if has_fp8:
+        call_attention(dtype, 16, 16, 4, 256, pages=16, gated=True, into=InputFormat())
+        rounded = ops.quantize(x, InputFormat())
+        ops.quantized_linear(rounded, rounded, None)
     call_recurrent_ops(dtype)
     call_tree_ops(dtype)
 
 
 if __name__ == "__main__":
-    compile_for(int(sys.argv[1]), report)
-    call_every_op(getattr(torch, sys.argv[2]))
+    capability = int(sys.argv[1])
+    compile_for(capability, report)
+    call_every_op(getattr(torch, sys.argv[2]), has_fp8=capability >= 89)

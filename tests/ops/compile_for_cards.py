@@ -1,4 +1,4 @@
-"""Compiles, for each card that is named, the kernels whose size or settings depend on the card."""
+"""Compiles, for each card, the kernels whose size or settings depend on the card."""
 
 import os
 import sys
@@ -26,9 +26,12 @@ ATTENTION = {
     "Qwen3.5 4B, prefill": (torch.bfloat16, 1000, 16, 4, 256),
     "Qwen3.5 4B, float32": (torch.float32, 16, 16, 4, 256),
 }
+# These take as much memory as another case or far less than any card has, so one small card serves for all.
+ONCE = ["Phi-3 mini, prefill", "Qwen3.5 4B, float32"]
+CASES = [(capability, case) for capability in CARDS for case in ATTENTION if case not in ONCE or capability == 86]
 
 
-def call_fla(card, dtype=torch.bfloat16):
+def call_fla(card):
     """fla looks at the GPU when it is imported, and offers the settings that suit it."""
     for name in [name for name in sys.modules if name.partition(".")[0] == "fla"]:
         del sys.modules[name]
@@ -37,22 +40,22 @@ def call_fla(card, dtype=torch.bfloat16):
     gpu = {"get_device_capability": lambda *_: divmod(card.capability, 10), "get_device_name": lambda *_: ""}
     with patch.multiple(torch.cuda, **gpu, device_count=lambda: 1):
         states = torch.empty(1, QWEN.value_heads, QWEN.key_dim, QWEN.value_dim)
-        load_ops("triton").delta_prefill(delta_inputs(QWEN, 70, dtype), states, rows_batch([0], [0], [70]))
+        load_ops("triton").delta_prefill(delta_inputs(QWEN, 70, torch.bfloat16), states, rows_batch([0], [0], [70]))
 
 
-def main(capability):
-    for case, sizes in ATTENTION.items():
-        compile_for(capability, partial(report, case=case), lambda name: name == "attention_kernel")
-        call_attention(*sizes)
-    if capability == 86:  # to show that the check can fail
-        compile_for(capability, partial(report, case="Hopper's settings"), lambda name: name == "attention_kernel")
-        pretend(CARDS[capability]._replace(shared_bytes=CARDS[90].shared_bytes))
-        call_attention(*ATTENTION["Qwen3.5 4B, plain"])
-    if capability in FLA_DIFFERS:
-        compile_for(capability, partial(report, case="fla"), lambda name: "l2norm" not in name and "cumsum" not in name)
+def main():
+    for capability, case in CASES:
+        compile_for(capability, partial(report, case=case), "attention_kernel")
+        call_attention(*ATTENTION[case])
+
+    compile_for(86, partial(report, case="Hopper's settings"), "attention_kernel")  # to show that the check can fail
+    pretend(CARDS[86]._replace(shared_bytes=CARDS[90].shared_bytes))
+    call_attention(*ATTENTION["Qwen3.5 4B, plain"])
+
+    for capability in FLA_DIFFERS:
+        compile_for(capability, partial(report, case="fla"), "chunk_(gated|fwd)")  # those that multiply tiles
         call_fla(CARDS[capability])
 
 
 if __name__ == "__main__":
-    for capability in sys.argv[1:]:
-        main(int(capability))
+    main()

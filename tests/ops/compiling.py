@@ -10,7 +10,6 @@ import re
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -28,9 +27,8 @@ TENSOR_MEMORY_COLUMNS = 512  # of sm_100
 def kernels_of(program, *arguments):
     """Runs a module of the tests. It gets the default of Triton 3.10, so a launch must ask for fusion to have it."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["TRITON_DEFAULT_FP_FUSION"] = "0"
-    folders = [str(Path(__file__).parents[1]), *environment.get("PYTHONPATH", "").split(os.pathsep)]
-    environment["PYTHONPATH"] = os.pathsep.join(folders)
+    environment |= {"TRITON_DEFAULT_FP_FUSION": "0", "TRITON_DISABLE_LINE_INFO": "1"}  # the latter saves time
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     command = [sys.executable, "-m", program, *map(str, arguments)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
@@ -43,8 +41,8 @@ def fits(kernel, spilled_bytes=64):
     return memory and kernel["spilled"] <= spilled_bytes
 
 
-def compile_for(capability, on_compiled, wanted=lambda name: True):
-    """From here on, a launch compiles its kernel for that card in place of running it."""
+def compile_for(capability, on_compiled, names=""):
+    """From here on, a launch runs nothing. It compiles its kernel for that card, if its name matches `names`."""
     driver = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
         get_current_device=lambda: capability,  # each device has its own compiled kernels
@@ -53,7 +51,7 @@ def compile_for(capability, on_compiled, wanted=lambda name: True):
     )
 
     def compile_only(function, *args, warmup, **kwargs):
-        if wanted(function.__name__):
+        if re.match(names, function.__name__):
             on_compiled(RUN(function, *args, warmup=True, **kwargs))
 
     pretend(CARDS[capability])

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from ops.cards import CARDS, pretend
-from ops.compile_for_cards import ATTENTION, FLA_DIFFERS
+from ops.compile_for_cards import ATTENTION, CASES, FLA_DIFFERS
 from ops.compiling import fits, kernels_of
 
 from specdec.errors import SpecdecError
@@ -25,11 +25,10 @@ GPU = torch.device("cuda", 7)  # never used, so what is cached of it harms no ot
 
 @pytest.fixture(scope="module")
 def compiled():
-    return kernels_of("ops.compile_for_cards", *CARDS)
+    return kernels_of("ops.compile_for_cards")
 
 
-@pytest.mark.parametrize("case", ATTENTION)
-@pytest.mark.parametrize("capability", CARDS)
+@pytest.mark.parametrize(("capability", "case"), CASES)
 def test_attention_compiles_and_fits(compiled, capability, case):
     (kernel,) = (kernel for kernel in compiled if (kernel["card"], kernel["case"]) == (capability, case))
     assert fits(kernel, SPILLED_BYTES), kernel
@@ -52,7 +51,7 @@ def test_the_prefill_of_hybrids_compiles_and_fits(compiled, capability):
     kernels = [kernel for kernel in compiled if (kernel["card"], kernel["case"]) == (capability, "fla")]
     assert len({kernel["kernel"] for kernel in kernels}) == 4
     for kernel in kernels:
-        assert fits(kernel, SPILLED_BYTES), kernel
+        assert fits(kernel, SPILLED_BYTES) and kernel["fused"], kernel
 
 
 @pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="it reaches into the Inductor of CI's torch")

@@ -44,7 +44,7 @@ def empty(rows, depth, format):
 
 
 def main(capability):
-    compile_for(capability, COMPILED.append, lambda name: name != "attention_kernel")  # it knows no quantization
+    compile_for(capability, COMPILED.append, "(?!attention_kernel)")  # which knows nothing of quantization
     for rows, inputs, weights, instruction in GEMMS[capability]:
         OPS.quantized_linear(empty(rows, 2560, inputs), empty(10240, 2560, weights), None)
         look_for(instruction, f"{rows} rows of {inputs} by {weights}")

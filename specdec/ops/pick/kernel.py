@@ -12,6 +12,9 @@ from specdec.ops.ranking import UNRANKED, to_columns, to_ranks
 from specdec.ops.strides import dense_rows
 
 CHUNK = 4096
+# The noise would take more registers, and leave too few greedy programs to keep the memory busy. From 3.9 on, Triton's
+# assembler meets that limit only by spilling.
+REGISTERS = 80 if [int(part) for part in triton.__version__.split(".")[:2]] < [3, 9] else None
 
 
 @triton.jit(do_not_specialize_on_alignment=["temperatures", "seeds", "indices", "cutoffs"])
@@ -69,7 +72,7 @@ def pick(logits: Tensor, temperature: Tensor, seeds: Tensor, indices: Tensor, cu
         logits.stride(0),
         vocabulary,
         CHUNK,
-        maxnreg=80,  # the noise would take more, and leave too few greedy programs to keep the memory busy
+        maxnreg=REGISTERS,
         **launch_options(logits.device),
     )
     row_winner_kernel[(rows,)](

@@ -20,6 +20,7 @@ from specdec.ops.formats_kernel import FP4_SHRINK, expand_fp4, fragment_order
 
 MAX_SPLITS = 8
 MAX_SPLIT_TILES = 4096
+FP4_STAGE_BYTES = 36 * 1024  # both operands' codes and scales; every stage but the last is in shared memory
 TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
@@ -34,10 +35,8 @@ class Launch(NamedTuple):
 
 def choose_launch(rows: int, channels: int, operands: str, card: Card) -> Launch:
     """`operands` is what the tensor cores multiply: fp8, fp4, or the expanded values in 16 or 32 bits."""
-    if operands == "fp4":  # block-scaled instructions take tiles of 128 by 128
-        # Without tensor memory the sums take the registers of eight warps, and shared memory has room for three stages.
-        warps, stages = (4, 4) if card.has_async_products else (8, 3)
-        return Launch(128, 128, 256, warps, stages, card.processors)
+    if operands == "fp4":  # block-scaled instructions take tiles of 128 by 128, whose sums would make four warps spill
+        return Launch(128, 128, 256, 8, min(4, 1 + card.shared_bytes // FP4_STAGE_BYTES), card.processors)
     if operands == "32":
         return Launch(16, 32, 64, 4, 2, 264)
     if rows <= 16:
