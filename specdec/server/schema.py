@@ -33,7 +33,13 @@ def listed(value: object) -> object:
 
 
 def as_parts(content: object) -> object:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    if not isinstance(parts := listed(content), list):
+        return parts
+    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+
+
+def as_image_url(url: object) -> object:
+    return {"url": url} if isinstance(url, str) else url
 
 
 def few_parts(messages: object) -> object:
@@ -80,7 +86,7 @@ class Part(Fields):
 
     type: Literal["text", "image_url"]
     text: str | None = None
-    image_url: ImageUrl | None = None
+    image_url: Annotated[ImageUrl | None, BeforeValidator(as_image_url)] = None
 
     @model_validator(mode="after")
     def holds_its_type(self) -> Self:

@@ -47,6 +47,11 @@ def test_fields_that_cannot_change_the_output_are_ignored_at_every_level():
     assert parse(TextBody, noted).model_dump() == parse(TextBody, {"prompt": "a"}).model_dump()
 
 
+def test_langchains_bare_strings_stand_for_a_text_part_and_an_images_url():
+    body = parse(ChatBody, {"messages": user(["a", {"type": "image_url", "image_url": "data:"}])})
+    assert (body.messages[0].content[0].text, body.image_urls) == ("a", ["data:"])
+
+
 def test_reasoning_has_two_names():
     body = parse(ChatBody, {"messages": [{"role": "assistant", "content": "a", "reasoning": "b"}]})
     assert body.messages[0].reasoning_content == "b"
