@@ -16,9 +16,9 @@ MOST_PARTS = 2**14  # in a chat: each is checked in Python, and kept as an objec
 
 # Fields that cannot change the output, by who defines them.
 OPENAI_NOTES = ("user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls")
-OPENAI_NOTES += ("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options")
+OPENAI_CACHING = ("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options")
 VLLM_NOTES = ("request_id", "session_id", "priority", "cache_salt", "stream_interval", "spaces_between_special_tokens")
-VLLM_NOTES += ("length_penalty", "early_stopping")  # of beam search, which is refused
+BEAM_OPTIONS = ("length_penalty", "early_stopping")  # vLLM's; beam search itself is refused
 OTHER_NOTES = ("rid", "extra_key", "cache_prompt", "id_slot", "keep_alive")  # SGLang, llama.cpp and Ollama
 CACHE_MARKS = ("prompt_cache_breakpoint", "cache_control")  # OpenAI's, and Anthropic's through LiteLLM and LangChain
 PART_NOTES = (*CACHE_MARKS, "uuid", "id", "index", "annotations", "extras")  # vLLM's first, then LangChain's
@@ -135,7 +135,9 @@ class StreamOptions(Fields):
 
 
 class Body(Fields):
-    ignored: ClassVar[tuple[str, ...]] = (*OPENAI_NOTES, *VLLM_NOTES, *OTHER_NOTES, *CACHE_MARKS)
+    ignored: ClassVar[tuple[str, ...]] = (
+        OPENAI_NOTES + OPENAI_CACHING + VLLM_NOTES + BEAM_OPTIONS + OTHER_NOTES + CACHE_MARKS
+    )
     idle: ClassVar[Idle] = {
         **dict.fromkeys(("echo", "use_beam_search", "include_stop_str_in_output"), (False,)),
         **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids"), (False,)),

@@ -46,11 +46,11 @@ def test_a_decoder_gives_what_the_library_does(decoders, kind):
 
 def test_an_image_that_would_take_minutes_is_given_up(decoders):
     """Each scan of a progressive JPEG takes a few bytes, and a pass over the whole image."""
-    Image.new("L", (1000, 1000)).save(file := io.BytesIO(), "JPEG", progressive=True)
+    Image.new("L", (2000, 2000)).save(file := io.BytesIO(), "JPEG", progressive=True)
     content = file.getvalue()
     url = data_url(content[:-2] + content[content.rindex(b"\xff\xda") : -2] * 20_000 + content[-2:])
     with pytest.raises(SpecdecError, match="far too long"):
-        decoders.decode(url, decoders.measure(url))
+        decoders.decode(url, pixels=1)  # the least time, to keep the test short
     assert decoders.measure(data_url(picture(0))) == 70 * 50
 
 
