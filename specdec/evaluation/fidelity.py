@@ -53,8 +53,8 @@ def compare_texts(originals: Sequence[str], texts: Sequence[str]) -> dict[str, A
     return {"text_similarity": similarity, "identical": sum(old == new for old, new in pairs)}
 
 
-def acceptance_length(outputs: Sequence[Output]) -> float | None:
+def acceptance_length(outputs: Sequence[Output], pages: bool = True) -> float | None:
     """Loops are left out, unless there is nothing else."""
-    sound = [output for output in outputs if output.step_lengths and not is_loop(output.token_ids)] or outputs
-    lengths = [length for output in sound for length in output.step_lengths]
+    counted = [output for output in outputs if output.step_lengths and not is_loop(output.token_ids, pages)] or outputs
+    lengths = [length for output in counted for length in output.step_lengths]
     return fmean(lengths) if lengths else None

@@ -244,4 +244,5 @@ class Study:
         outputs = [answered[number] for number in range(len(prompts))]
         text_of = self.target.frontend.decode
         texts = compare_texts([text_of(ids) for ids in responses], [text_of(output.token_ids) for output in outputs])
-        return texts | {"acceptance_length": None if drafter is None else acceptance_length(outputs)}
+        acceptance = None if drafter is None else acceptance_length(outputs, self.job.has_pages)
+        return texts | {"acceptance_length": acceptance}
