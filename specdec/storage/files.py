@@ -15,6 +15,8 @@ from safetensors import SafetensorError
 from specdec.errors import SpecdecError, first_line, require
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# The digest of no bytes, which 0.1.0 stored for any model whose shards are not named model*.safetensors
+NO_FINGERPRINT = "e3b0c44298fc1c14"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -123,5 +125,7 @@ def first_difference(stored: object, wanted: object, key: str = "") -> str | Non
     if isinstance(stored, dict) and isinstance(wanted, dict):
         found = (first_difference(stored[name], wanted[name], f"{key}{name}.") for name in wanted if name in stored)
         return next(filter(None, found), None)
+    if stored == NO_FINGERPRINT:
+        return None
     old, new = json.dumps(stored), json.dumps(wanted)
     return None if stored == json.loads(new) else f"{key.rstrip('.')}={old}, not {new}"

@@ -1,6 +1,7 @@
 """Commands that are interrupted, that meet in one folder, or that cannot write."""
 
 import errno
+import hashlib
 import json
 import os
 import resource
@@ -23,7 +24,7 @@ from specdec.evaluation.fidelity import Judge
 from specdec.jobs import bench
 from specdec.jobs.commands import claimed_for_ranks
 from specdec.storage.claim import claimed
-from specdec.storage.files import replacing_folder, write_json
+from specdec.storage.files import first_difference, replacing_folder, write_json
 from specdec.storage.journal import Journal
 
 SAMPLED = ["sampling.temperature=1", "sampling.max_tokens=6", "engine.max_batch=2"]
@@ -158,6 +159,11 @@ def test_generate_never_mixes_in_what_was_made_otherwise(command):
     Path("new/generations.jsonl").unlink()
     Path("new/generations.jsonl.partial").write_text('{"format_version": 1}\n{"name": "prompts.txt:1"}\n')
     assert "unknown settings" in command("generate", "out=new")[2]
+
+
+def test_a_stored_fingerprint_of_no_files_tells_no_models_apart():
+    empty, other = ({"target_fingerprint": hashlib.sha256(content).hexdigest()[:16]} for content in (b"", b"weights"))
+    assert first_difference(empty, other) is None and "target_fingerprint" in first_difference(other, empty)
 
 
 def test_an_interrupted_overwrite_keeps_the_old_file_and_goes_on(command):
