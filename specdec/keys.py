@@ -6,4 +6,4 @@ A plain `str` is a name: it is taken as typed, but for a ${...} that names anoth
 from typing import Annotated
 
 PathText = Annotated[str, "path"]  # a name in which a leading ~ is the home folder
-FreeText = Annotated[str, "free"]  # words for the target, or from the data, in which ${...} is text like any other
+FreeText = Annotated[str, "free"]  # words for the target, or from the data; ${...} is text, but in data.instruction

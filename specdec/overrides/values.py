@@ -1,4 +1,4 @@
-"""What a typed value means, as a config must hold it, and how Hydra's grammar spells that."""
+"""Reads texts and lists as people type them, and writes them in Hydra's grammar."""
 
 import json
 import re
@@ -78,6 +78,15 @@ def parsed(word: str) -> Override | None:
         return PARSER.parse_overrides([word])[0]
     except OverrideParseException:
         return None
+
+
+def is_hydras_spelling(typed: str) -> bool:
+    r"""As in a\,b, run\(2\), str(2024) and NULL. In a sentence, brackets after a backslash are LaTeX's and stay."""
+    escape = r"\\[,=: ]" if " " in typed else r"\\[][(){}:=,]"
+    is_spelled = re.search(rf"(?<!\\){escape}", typed) or re.fullmatch(r"(?i:null)|str\(.+\)", typed)
+    if not is_spelled or (override := parsed(f"key={typed}")) is None:
+        return False
+    return not isinstance(override.value(), list | dict)
 
 
 def reads_as(typed: str, text: str | list[str] | None) -> bool:

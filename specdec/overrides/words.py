@@ -14,6 +14,7 @@ from specdec.overrides.resolvers import escaped, home
 from specdec.overrides.schema import Schema
 from specdec.overrides.values import (
     QUOTED,
+    is_hydras_spelling,
     keeping_interpolations,
     list_value,
     parsed,
@@ -101,6 +102,8 @@ class Words:
         always = ALWAYS_QUOTED.fullmatch(key)
         if re.fullmatch(QUOTED, typed, re.DOTALL):
             return keeping_interpolations(typed, self.schema.types)
+        if not always and is_hydras_spelling(typed) and (self.sweeping or not is_sweep(f"key={typed}")):
+            return typed
         choices = [typed]
         if re.fullmatch(r"(choice|range|sort|shuffle|tag)\(.*\)", typed) and not always and self.sweeping:
             return typed
@@ -109,6 +112,8 @@ class Words:
                 return keeping_interpolations(typed, self.schema.types)
             are_names = kind is str and re.fullmatch(r"[\w.:-]+(, *[\w.:-]+)+", typed)  # such as kl, cross_entropy
             choices = re.split(", *" if are_names else SWEEP_COMMA, typed)
+        if key == "data.instruction":  # unlike a prompt, it may name other keys
+            kind = str
         values = [None if choice == "null" else text_value(choice, kind, self.schema.types) for choice in choices]
         return typed if not always and all(map(reads_as, choices, values)) else ",".join(map(spelled, values))
 
@@ -116,7 +121,7 @@ class Words:
         is_interpolation = typed.startswith("${") and keeping_interpolations(typed, self.schema.types) == typed
         # One text needs no brackets, unless it could be a list that has lost them.
         is_readable = re.fullmatch(rf"\[.*\]|{QUOTED}|[^[,][^,]*", typed, re.DOTALL)
-        if typed == "null" or is_interpolation or not is_readable:
+        if typed.lower() == "null" or is_interpolation or not is_readable:
             return typed
         choices = re.split(BETWEEN_LISTS, typed) if re.search(BETWEEN_LISTS, typed) and self.sweeping else [typed]
         values = [list_value(choice, kind, self.schema.types) for choice in choices]

@@ -1,5 +1,6 @@
 """What the real commands' keys get from a command line."""
 
+import re
 from pathlib import Path
 from random import Random
 
@@ -9,7 +10,7 @@ from composing import settings_given
 from omegaconf import OmegaConf
 
 from specdec import SpecdecError, cli
-from specdec.keys import FreeText, PathText
+from specdec.keys import PathText
 from specdec.overrides.resolvers import job_name, register_resolvers, run_name
 from specdec.overrides.schema import Schema
 from specdec.overrides.values import as_text, parsed
@@ -18,7 +19,7 @@ from specdec.overrides.words import TEXTS, Words
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # Hydra's parser warns of input that it finds ambiguous
 
 AWKWARD = ["Convert this page, keeping tables.", "modèle/問題", "a,b", "it's [new] (v2): x=1", '"Hi" or "ho"', " a "]
-AWKWARD += ["${HOME} ${ ${a:-b}", "{context} {prompt}", "{a:b}", "[a]", "range(3)", "a\nb\tc", r"\boxed \n \\ a\,b"]
+AWKWARD += ["${HOME} ${ ${a:-b}", "{context} {prompt}", "{a:b}", "[a]", "range(3)", "a\nb\tc", r"\boxed \n \\ \(x\)"]
 AWKWARD += ["007", "1.10", "1e3", "1_000", "true", "False", "inf", "None", "??", "#1 & 100%", "-x", "a~/b", "\udce9"]
 
 
@@ -60,8 +61,29 @@ def test_any_text_is_taken_as_typed(key):
     pieces = [*"ab1 ,:=[](){}$\\~'\"é\n.?", "${", "true"]
     made = ["x" + "".join(random.choices(pieces, k=random.randrange(8))) for _ in range(60)]
     for text in AWKWARD + made:
-        if schema.types[key] == FreeText or "\\${" not in text:  # which elsewhere is the way to write ${
+        has_escape = re.search(r"\\[][(){}:=, ]|\\\$\{", text) and text not in AWKWARD
+        if key == "prompt" or not has_escape:
             assert values(schema, key, text) == [text]
+
+
+@pytest.mark.parametrize(
+    ("key", "typed", "expected"),
+    [
+        ("data.instruction", r"Convert\, please", "Convert, please"),
+        ("data.instruction", r"Convert\ it\ \(now\)", "Convert it (now)"),
+        ("data.instruction", "Seed ${seed}", "Seed 7"),
+        ("data.instruction", r"Seed \${seed}", "Seed ${seed}"),
+        ("train.features_dir", r"a\,b", "a,b"),
+        ("wandb.name", r"lr\=1", "lr=1"),
+        ("wandb.name", r"run\(2\)", "run(2)"),
+        ("data.subset", "str(2024)", "2024"),
+        ("evaluate.original", "NULL", None),
+        ("drafter.path", "NULL", "NULL"),
+        ("prompt", r"a\,b ${seed}", r"a\,b ${seed}"),
+    ],
+)
+def test_hydras_own_spellings_mean_what_they_did_in_the_release(key, typed, expected):
+    assert values(schema_of("generate"), key, typed) == [expected]
 
 
 def test_the_home_folder_is_that_of_every_path_and_of_nothing_else(home):
