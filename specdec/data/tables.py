@@ -15,6 +15,11 @@ DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"
 BLANK = f'{DELIMITERS}" \n'  # all that an empty row holds
 MAX_TITLE_LINES = 10
+LINES_LOOKED_AT = 20  # under a line that may be the header
+COMMON_LABELS = ("text", "question", "instruction")  # names of prompt columns that are often a cell's value too
+LABEL = re.compile(r"[A-Za-z_/-]+( [A-Za-z_/-]+)?")  # a word or two, such as `code`
+COLUMN_NAME = re.compile(r"(?!\d+$)\S*( \S+)?")
+ESCAPED_QUOTE = re.compile(r'''(?m)(^|\t)"[^"]*""''')
 
 
 def table_rows(path: Path, text: str, prompt_names: tuple[str, ...], is_csv: bool) -> Iterator[tuple[str, object]]:
@@ -22,7 +27,9 @@ def table_rows(path: Path, text: str, prompt_names: tuple[str, ...], is_csv: boo
     lines = io.StringIO(text).readlines()
     start, delimiter = _find_header(path, lines, prompt_names)
     by_tabs = delimiter == "\t" or (delimiter == NO_DELIMITER and not is_csv)
-    records = _records(path, lines, start, delimiter, by_tabs)
+    # Many programs write TSV without quoting. One that quotes shows it in the header, or by doubling a quote.
+    may_be_unquoted = by_tabs and '"' not in lines[start] and not ESCAPED_QUOTE.search(text)
+    records = _records(path, lines, start, delimiter, may_be_unquoted)
     names = [field_name(cell) for cell in next(records)[1]]
     try:
         reject_repeated_fields(names, prompt_names)
@@ -48,15 +55,33 @@ def _find_header(path: Path, lines: list[str], prompt_names: tuple[str, ...]) ->
         # But a tab is never white space, since a data frame's index has an empty name.
         for delimiter in ("\t" if "\t" in lines[index] else NO_DELIMITER) + DELIMITERS:
             cells = _cells(lines[index], delimiter)
-            if not any(field_name(cell) in prompt_names for cell in cells):
+            column = next((at for at, cell in enumerate(cells) if field_name(cell) in prompt_names), None)
+            if column is None:
                 continue
             set_off = index - 1 not in filled[:count] or (count == 1 and len(cells) == 1)
-            if not cells[0].isdecimal() and all(_is_title(lines[at], lines[index], set_off) for at in filled[:count]):
+            under_titles = all(_is_title(lines[at], lines[index], set_off) for at in filled[:count])
+            rows = csv.reader(lines[index + 1 : index + 1 + LINES_LOOKED_AT], delimiter=delimiter)
+            below = [row[column].strip() for row in rows if len(row) > column and row[column].strip()]
+            if _is_header(cells, column, below, under_titles):
                 return index, delimiter
-            if count:
-                fix += f" (if line {index + 1} is the header, remove what stands above it)"
+            fix += f" (if line {index + 1} is the header, make it the first and name each column in one word)"
             raise SpecdecError(f"{path}:{filled[0] + 1}: no header names a prompt column; {fix}")
     raise SpecdecError(f"{path}:{filled[0] + 1 if filled else 1}: no header names a prompt column; {fix}")
+
+
+def _is_header(cells: list[str], column: int, below: list[str], under_titles: bool) -> bool:
+    """A row of data may name a prompt column by chance, as `2,Summarise this memo,text` does.
+
+    So a header shows two of three signs: only titles above it, names in its cells, and more than labels in the column.
+    """
+    is_common_label = field_name(cells[column]) in COMMON_LABELS
+    if under_titles and not is_common_label and not cells[0].isdecimal():
+        return True
+    if len(cells) == 1 and is_common_label:  # among lone prompts, the other two signs say nothing
+        return under_titles
+    has_names = all(COLUMN_NAME.fullmatch(cell) for cell in cells)
+    has_prompts = sum(not LABEL.fullmatch(cell) for cell in below) > len(below) / 2
+    return under_titles + has_names + has_prompts >= 2
 
 
 def _is_title(line: str, header: str, set_off: bool) -> bool:
@@ -80,14 +105,14 @@ def _trimmed(record: list[str]) -> list[str]:
 
 
 def _records(
-    path: Path, lines: list[str], start: int, delimiter: str, by_tabs: bool
+    path: Path, lines: list[str], start: int, delimiter: str, may_be_unquoted: bool
 ) -> Iterator[tuple[int, list[str]]]:
     """Each record that is not blank, without its trailing empty cells, and the line on which it begins."""
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = start + 1
+    line, width = start + 1, lines[start].count(delimiter) + 1
     try:
         for record in reader:
-            if by_tabs and _may_be_rows(record):
+            if may_be_unquoted and _may_be_rows(record, width):
                 raise SpecdecError(
                     f"{path}:{line}: the quotes from here to line {start + reader.line_num} may hold one cell, or be "
                     "part of the text of several rows; save the file as CSV or JSON Lines"
@@ -101,9 +126,10 @@ def _records(
         ) from None
 
 
-def _may_be_rows(record: list[str]) -> bool:
-    """Many programs write TSV without quoting, so a cell's opening quote may be text that a later row happens to close.
+def _may_be_rows(record: list[str], width: int) -> bool:
+    """Whether a cell's opening quote may be mere text, which a later row happens to close.
 
-    Beside other cells, it would have swallowed their tabs. Those that indent a line are no sign of that.
+    The cell would then hold the tabs of those rows. Tabs that indent a line are no sign of that.
     """
-    return any("\n" in cell and (len(record) == 1 or re.search(r"[^\n\t]\t", cell)) for cell in record)
+    has_tabs = any("\n" in cell and (len(record) == 1 or re.search(r"[^\n\t]\t", cell)) for cell in record)
+    return has_tabs and all(line.rstrip().count("\t") < width for line in "\t".join(record).split("\n"))
