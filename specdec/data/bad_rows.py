@@ -19,7 +19,7 @@ class BadRows:
     def add(self, fault: str) -> None:
         """`fault` begins with the row's name."""
         if not self.skip:
-            raise SpecdecError(f"{fault.removesuffix('.')} (data.skip_bad_rows=true skips such rows)")
+            raise bad_row_error(fault)
         self.count += 1
         if len(self.first) < NAMED:
             self.first.append(fault)
@@ -31,6 +31,10 @@ class BadRows:
             log.warning("Skipped %s", fault)
         if self.count:
             log.warning("Skipped %d of %d rows.", self.count, self.count + kept)
+
+
+def bad_row_error(fault: str) -> SpecdecError:
+    return SpecdecError(f"{fault.removesuffix('.')} (data.skip_bad_rows=true skips such rows)")
 
 
 def with_responses(samples: Sequence[Sample]) -> list[Sample]:

@@ -9,11 +9,13 @@ from specdec.data.values import field_name, from_json, is_blank, show, text_of
 from specdec.errors import SpecdecError
 from specdec.targets.messages import IMAGE_PARTS, image_source, with_parsed_arguments
 
+CALLERS = ("function_call", "tool_call")  # whose turn is the assistant's calls, as JSON
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "ai", "bot"), "assistant"),
+    **dict.fromkeys(CALLERS, "assistant"),
+    **dict.fromkeys(("tool", "observation", "function", "function_response", "tool_response", "ipython"), "tool"),
 }
 NULL_IS_A_VALUE = ("default", "const")  # in a JSON schema
 
@@ -25,20 +27,20 @@ class JoinedTexts(str):
 
 
 def read_chat(turns: list[dict[str, Any]]) -> tuple[list[Message], Message | None]:
-    """The messages to answer, and of the assistant's at the end the first. Its tool calls are yet unchecked."""
+    """The messages to answer, and the assistant's reply to them if there is one, with its tool calls unchecked."""
     messages: list[Message] = []
     for turn in turns:
         fields = {field_name(key): value for key, value in turn.items() if value is not None}
         speaker = field_name(str(fields.get("role", fields.get("from"))))
         if speaker not in ROLES:
             raise SpecdecError(f"the message {show(turn)} has no known role; use system, user, assistant or tool")
-        if speaker != "function_call":
+        if speaker not in CALLERS:
             messages.append(_message(ROLES[speaker], fields))
             continue
         if not messages or messages[-1]["role"] != "assistant":  # otherwise the calls go on with that turn
             messages.append({"role": "assistant", "content": ""})
-        calls = _as_functions(fields.get("value", fields.get("content")), "a function_call turn")
-        messages[-1]["tool_calls"] = [*messages[-1].get("tool_calls", ()), *calls]
+        calls = _as_functions(fields.get("value", fields.get("content")), f"a {speaker} turn")
+        messages[-1]["tool_calls"] = _objects(messages[-1].get("tool_calls"), "'tool_calls'") + calls
     reply = None
     while messages and messages[-1]["role"] == "assistant":
         reply = messages.pop()
@@ -85,7 +87,7 @@ def _without_nulls(schema: Any) -> Any:
 
 def _message(role: str, fields: dict[str, Any]) -> Message:
     rest: Message = {key: fields[key] for key in ("name", "tool_calls", "tool_call_id") if key in fields}
-    if "function_call" in fields and not rest.get("tool_calls"):
+    if fields.get("function_call") and not rest.get("tool_calls"):
         rest["tool_calls"] = _as_functions(fields["function_call"], "'function_call'")
     for key in REASONING_FIELDS:
         if isinstance(reasoning := fields.get(key), str) and reasoning.strip():

@@ -1,4 +1,4 @@
-"""The user's word on where a row's prompt and response are, and on what goes with every prompt."""
+"""Where the user says that a row's prompt and response are, and what goes with every prompt."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,6 +20,7 @@ class Columns:
     template: str | None = None
     variables: dict[str, Any] = field(default_factory=dict)  # for the chat template, where a row has none of that name
     takes_parts: Callable[[str], bool] | None = None  # whether the chat template reads a role's content as a list
+    reads: Callable[[str], bool] | None = None  # whether the chat template reads a variable or a message's key
     template_names: tuple[str, ...] | None = None  # those that stand for fields, once the rows have been seen
 
     @cached_property
@@ -42,14 +43,15 @@ class Columns:
 
     @cached_property
     def bare(self) -> Self:
-        """Without the template's own words, which make no new prompt of one that was trained on."""
+        """Without the template's own words, so that rewording it leaves each prompt in its held-out group."""
         return replace(self, template=self.parsed.bare_text if self.parsed else None)
 
     def request_in(self, row: object) -> object:
         """A line of OpenAI's batch files has it under `body`."""
-        if self.prompt is None and isinstance(row, dict) and "custom_id" in row and isinstance(row.get("body"), dict):
-            return row["body"]
-        return row
+        if self.prompt is not None or not isinstance(row, dict) or "custom_id" not in row:
+            return row
+        is_request = isinstance(row.get("body"), dict) and not filled_fields(row).keys() & PROMPT_FIELDS
+        return row["body"] if is_request else row
 
     def prompt_of(self, row: object) -> RowPrompt:
         prompt = prompt_from_row(self._with_one_prompt(row)) if self.template is None else self._in_template(row)

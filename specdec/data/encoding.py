@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
+from specdec.data.bad_rows import bad_row_error
 from specdec.data.samples import Sample
 from specdec.errors import SpecdecError
 from specdec.targets.frontend import EncodedPrompt, Frontend, Tiles
@@ -41,8 +42,9 @@ def encode_samples(
     workers: int = 0,
     pin: bool = False,
     hints: bool = False,
+    skip: bool = True,
 ) -> Iterator[tuple[Sample, EncodedPrompt]]:
-    """In order. A sample that cannot be encoded is named and skipped, so that one bad page costs no long run."""
+    """In order. With `skip`, one that cannot be encoded is named and left out, so a bad page costs no long run."""
     workers = min(workers, len(samples) - 1) if samples else 0
     loader = DataLoader(
         Encoder(samples, frontend, max_len, hints),
@@ -55,6 +57,8 @@ def encode_samples(
     skipped = 0
     for sample, result in zip(samples, loader, strict=True):
         if isinstance(result, str):
+            if not skip:
+                raise bad_row_error(f"{sample.name}: {result}")
             log.warning("Skipped %s: %s", sample.name, result)
             skipped += 1
         else:

@@ -14,7 +14,10 @@ BYTES_PER_TOKEN = 4  # of usual text; this only decides which rows are looked at
 
 
 class PromptLengths:
-    """A chat has no more tokens than its bytes plus what the template adds, which any chat of its form shows."""
+    """A chat has at most one token for each byte, plus those that the template adds.
+
+    It adds the same to all chats of one form, so one encoded chat bounds the length of the others.
+    """
 
     def __init__(self, frontend: Frontend, limit: int) -> None:
         self.frontend, self.limit = frontend, limit
@@ -22,9 +25,9 @@ class PromptLengths:
         self.at_most: dict[str, int] = {}
 
     def fitting(self, samples: Sequence[Sample], bad_rows: BadRows) -> list[Sample]:
-        """The others are bad rows: those that are too long, and those that the target's template refuses."""
+        """The samples that can be decoded. One that is too long, or that the template refuses, is a bad row."""
         texts = [sample for sample in samples if isinstance(sample, TextSample)]
-        rest = sorted(texts[ALWAYS_ENCODED:], key=lambda s: len(s.prompt_json) < BYTES_PER_TOKEN * self.limit)
+        rest = sorted(texts[ALWAYS_ENCODED:], key=self._urgency)
         shortest: dict[object, int] = {}  # by form
         for number, sample in enumerate(texts[:ALWAYS_ENCODED] + rest):
             form = _form(sample)
@@ -40,13 +43,18 @@ class PromptLengths:
             shortest[form] = min(length, shortest.get(form, length))
         return [sample for sample in samples if sample.id in self.at_most]
 
+    def _urgency(self, sample: TextSample) -> int:
+        """Rows that are probably too long come first, and then those that may be."""
+        size = len(sample.prompt_json)
+        return 0 if size >= BYTES_PER_TOKEN * self.limit else 1 if size >= self.limit else 2
+
     def longest(self, samples: Sequence[Sample]) -> int:
         """Of samples that were found to fit."""
         longest = 0
         for sample in sorted(samples, key=lambda sample: -self.at_most[sample.id]):
             if self.at_most[sample.id] <= longest:
                 break
-            with suppress(SpecdecError):  # refused for its very words; it is named and skipped when its turn comes
+            with suppress(SpecdecError):  # the template refuses its text, which is reported when the stage reaches it
                 longest = max(longest, self.measure(sample))
         return longest
 

@@ -3,8 +3,9 @@
 import json
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from specdec.data.arrow import dataset_rows, is_dataset
 from specdec.data.bad_rows import BadRows
@@ -13,7 +14,8 @@ from specdec.data.chats import in_parts
 from specdec.data.columns import Columns
 from specdec.data.documents import DOCUMENT_SUFFIXES, read_documents
 from specdec.data.prompt_files import PROMPT_SUFFIXES, Rows, format_of, read_rows
-from specdec.data.samples import Sample, TextSample, extras_of, group_of, id_of
+from specdec.data.rows import RowPrompt
+from specdec.data.samples import REASONING_FIELDS, Sample, TextSample, extras_of, group_of, id_of, without_reasoning
 from specdec.data.text_files import DECOMPRESS
 from specdec.data.unused_fields import UnusedFields
 from specdec.errors import SpecdecError
@@ -94,6 +96,8 @@ def _read_prompts(sources: Iterable[tuple[Path, str, Rows]], columns: Columns, b
             samples.append(_sample(row, f"{name}:{place}", f"{path}:{place}", folder, columns, unused))
         except SpecdecError as error:
             bad_rows.add(f"{path}:{place}: {error}")
+        except RecursionError:
+            bad_rows.add(f"{path}:{place}: the row is nested too deeply; flatten or remove it")
     unused.report()
     return samples
 
@@ -111,9 +115,18 @@ def _sample(row: object, name: str, where: str, folder: Path, columns: Columns, 
         response, fault = columns.response_of(row), None
     except SpecdecError as error:
         response, fault = None, f"{where}: {error}"
-    extras = extras_of(prompt.tools, prompt.variables)
-    identity = id_of(content, extras)
+    identity, extras = _id(content, prompt, columns.reads), extras_of(prompt.tools, prompt.variables)
     return TextSample(identity, name, group_of(bare), json.dumps(turns), json.dumps(response), fault, extras)
+
+
+def _id(turns: list[Any], prompt: RowPrompt, reads: Callable[[str], bool] | None) -> str:
+    """What the chat template never reads changes no token, so the responses that were stored without it still fit."""
+    if reads is None:
+        return id_of(turns, extras_of(prompt.tools, prompt.variables))
+    if not any(map(reads, REASONING_FIELDS)):
+        turns = without_reasoning(turns)
+    variables = {name: value for name, value in prompt.variables.items() if reads(name)}
+    return id_of(turns, extras_of(prompt.tools if reads("tools") else [], variables))
 
 
 def _name(file: Path, folder: Path) -> str:

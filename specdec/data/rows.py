@@ -17,7 +17,12 @@ LIST_FIELDS = ("messages", "conversations", "input_ids", "token_ids")
 PROMPT_FIELDS = TEXT_FIELDS + LIST_FIELDS
 CHAT_FIELDS = ("system", "tools", "functions", "chat_template_kwargs")  # they go with any prompt of text
 KNOWN_FIELDS = (*PROMPT_FIELDS, *CHAT_FIELDS, "input", "context")
-CHAT_AS_TEXT = re.compile(r"""\[\s*\{\s*(["'])(role|content|from)\1\s*:.*\}\s*\]""", re.DOTALL)
+# A list of messages with a user's among them, as JSON or as Python prints it.
+CHAT_AS_TEXT = re.compile(
+    r"""(?=.*?["'](role|from)["']\s*:\s*["'](user|human)["'])(?=.*?["'](content|value)["']\s*:)\[\s*\{.*\}\s*\]""",
+    re.DOTALL,
+)
+SCHEMA_KEY = re.compile(r"""["'](name|type|function)["']\s*:""")
 
 
 @dataclass
@@ -38,7 +43,7 @@ def prompt_from_row(row: object) -> RowPrompt:
     value, used = fields[name], {name, "system", "chat_template_kwargs"}
     if name in LIST_FIELDS and not isinstance(value := from_json(value), list):
         raise SpecdecError(f"'{name}' is {show(value)}; make it a JSON list")
-    if isinstance(value, str) and CHAT_AS_TEXT.fullmatch(value):
+    if isinstance(value, str) and value.startswith("[") and CHAT_AS_TEXT.fullmatch(value):
         raise SpecdecError("the prompt is a chat written as text; call its field 'messages', and write it as JSON")
     if name == "instruction":
         value = "\n\n".join(text_of(fields, part) for part in (name, "input", "context") if part in fields)
@@ -46,7 +51,7 @@ def prompt_from_row(row: object) -> RowPrompt:
     turns = _from_value(value)
     if "system" in fields:
         turns = _with_system(turns, text_of(fields, "system"))
-    if isinstance(turns[0], int):  # the chat template has done its work
+    if isinstance(turns[0], int):  # token ids go through no chat template
         return RowPrompt(turns, [], {}, used)
     source = next((key for key in ("tools", "functions") if _has_schemas(fields.get(key))), None)
     if source is None:
@@ -117,8 +122,11 @@ def _with_system(prompt: list[Any], system: str) -> list[Message]:
 
 
 def _has_schemas(tools: object) -> bool:
-    """A label, or a list of names, is a field like any other."""
-    return tools is not None and ("{" in json.dumps(tools) or is_blank(from_json(tools)))
+    """A label, a list of names or some source code is a field like any other. Broken JSON is not: it is refused."""
+    if tools is None:
+        return False
+    is_structured = str(tools).lstrip().startswith(("[", "{"))
+    return is_blank(from_json(tools)) or (is_structured and SCHEMA_KEY.search(str(tools)) is not None)
 
 
 def _variables(fields: dict[str, Any]) -> dict[str, Any]:

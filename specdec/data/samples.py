@@ -80,10 +80,14 @@ def id_of(content: object, extras_json: str) -> str:
 
 
 def group_of(prompt: str | list[Any]) -> str:
-    """Of what is said alone: with other tools, variables or earlier reasoning, a prompt is no new one."""
-    if isinstance(prompt, list) and isinstance(prompt[0], dict):
-        prompt = [{key: turn[key] for key in turn if key not in REASONING_FIELDS} for turn in prompt]
-    return digest(_fold(prompt))
+    """With other tools, variables or earlier reasoning, a prompt is still one that was trained on."""
+    return digest(_fold(prompt if isinstance(prompt, str) else without_reasoning(prompt)))
+
+
+def without_reasoning(turns: list[Any]) -> list[Any]:
+    if not isinstance(turns[0], dict):  # token ids
+        return turns
+    return [{key: turn[key] for key in turn if key not in REASONING_FIELDS} for turn in turns]
 
 
 def digest(content: object) -> str:

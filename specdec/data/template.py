@@ -11,8 +11,8 @@ from specdec.data.values import field_name, is_blank, look_up
 from specdec.errors import SpecdecError, require
 
 PROMPT = "{prompt}"
-# A name in braces. The first choice passes over LaTeX, as in \boxed{answer}, but not over a typed \n.
-PLACE = re.compile(r"\\[A-Za-z]{2,}(?:\{[^{}]*\})+|(?<![{$])\{(?P<name>\w[\w .-]*)\}")
+# A name in braces, unless they are a LaTeX command's, as in \boxed{answer}. A typed \n is too short for a command.
+PLACE = re.compile(r"\\[A-Za-z]{2,}(?:\{[^{}]*\})+|(?<![{$])\{(?P<name>\w[\w ./()\[\]?#%$-]*)\}")
 NO_PLACE = f"data.template has no {PROMPT}, and names no field of the data: write one where each prompt belongs."
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class Template:
 
     @property
     def fields(self) -> set[str]:
-        """Those of the row that it reads, whole or in part."""
+        """The row's fields that it reads, whole or in part."""
         return {root for name in self.names for root in roots_of(name.removeprefix("row."))}
 
     def fitted(self, rows: Sequence[object], responses: Collection[str]) -> Self:
@@ -54,7 +54,7 @@ class Template:
 
     @property
     def bare_text(self) -> str:
-        """What it takes from a row, and nothing else."""
+        """The template without its own words: only its places."""
         return "\n\n".join([PROMPT] * self.has_prompt + [f"{{{name}}}" for name in self.names])
 
     def fill(self, row: object, prompt: str = "") -> str:

@@ -2,17 +2,25 @@
 
 import logging
 import re
+from functools import lru_cache
 from typing import Any
 
-from specdec.data.values import filled_fields
+from specdec.data.values import field_name, is_blank
 
-# Judged by the last word, so that system_prompt and sql_context count, and prompt_id does not.
+# A field is judged by the last word of its name, so that system_prompt and sql_context count, and prompt_id does not.
 PROMPT_LIKE = re.compile(
-    r"(?!(num|n|has|is|use|stream|tool)_|.*(answer|response|output|completion|solution|target|label|chosen|rejected))"
-    r"(.*_)?"
-    r"((prompt|question|instruction|query|problem|input|context|text|content|body|passage|paragraph|document|doc"
-    r"|article|story|background|evidence|table|schema|choice|option|message|conversation|dialog|dialogue|tool)s?_?\d*"
-    r"|history|audios?|videos?|system|preamble|enable_thinking|reasoning_effort)|systemprompt"
+    r"""(.*_)?
+    (   (prompt|question|instruction|query|problem|input|context|ctx|text|content|body|passage|paragraph|document|doc
+        |article|story|background|evidence|table|schema|choice|option|message|conversation|dialog|dialogue|tool)
+        s?_?(\d*|(?<=_)[a-e])  # as in contexts, input2 and option_a
+    |   history|audios?|videos?|system|preamble|enable_thinking|reasoning_effort|starter_code
+    )|systemprompt|code""",
+    re.VERBOSE,
+)
+# Counts, flags and what belongs to the response.
+NOT_PROMPT_LIKE = re.compile(
+    r"^(num|n|has|is|use|stream|tool)_|answer|response|output|completion|solution|target|label|chosen|rejected"
+    r"|reasoning_content"
 )
 LONG_ENOUGH = 20  # characters, to be no chance match within the prompt
 
@@ -24,12 +32,13 @@ class UnusedFields:
         self.first_places: dict[str, str] = {}
 
     def note(self, row: object, turns: list[Any], used: set[str], place: str) -> None:
-        if isinstance(turns[0], int):
+        if not isinstance(row, dict) or isinstance(turns[0], int):
             return
-        for name, value in filled_fields(row).items():
-            if name in used or name in self.first_places or not PROMPT_LIKE.fullmatch(name):
+        for key, value in row.items():
+            name = field_name(key)
+            if name in used or name in self.first_places or not _is_prompt_like(key):
                 continue
-            if not _repeats(name, value, turns):
+            if not is_blank(value) and not _repeats(name, value, turns):
                 self.first_places[name] = place
 
     def report(self) -> None:
@@ -37,8 +46,10 @@ class UnusedFields:
             return
         fixes = []
         for name in self.first_places:
-            if "system" in name:
+            if name.startswith("sys") or "system" in name:
                 fixes.append(f"rename '{name}' to 'system'")
+            elif name == "extra_body":
+                fixes.append("move its 'chat_template_kwargs' up into the row")
             elif name in ("enable_thinking", "reasoning_effort"):
                 fixes.append(f"move '{name}' into 'chat_template_kwargs'")
             elif name.removesuffix("s").endswith(("audio", "video")):
@@ -50,6 +61,12 @@ class UnusedFields:
         log.warning("%s: the prompt leaves out %s. If that belongs in it, %s.", place, names, "; ".join(fixes))
 
 
+@lru_cache(4096)
+def _is_prompt_like(key: str) -> bool:
+    name = field_name(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key))  # userInput has two words
+    return PROMPT_LIKE.fullmatch(name) is not None and NOT_PROMPT_LIKE.search(name) is None
+
+
 def _repeats(name: str, value: object, turns: list[Any]) -> bool:
     """Whether the prompt has this text already or, as with Alpaca's `text`, this is the prompt with its answer."""
     if not isinstance(value, str):
@@ -57,4 +74,13 @@ def _repeats(name: str, value: object, turns: list[Any]) -> bool:
     texts = [turn["content"] for turn in turns if isinstance(turn["content"], str)]
     if any(value == text or (len(value) >= LONG_ENOUGH and value in text) for text in texts):
         return True
-    return name == "text" and bool(texts) and all(line in value for text in texts for line in text.splitlines())
+    return name == "text" and bool(texts) and _has_in_order(value, "\n".join(texts).splitlines())
+
+
+def _has_in_order(text: str, lines: list[str]) -> bool:
+    end = 0
+    for line in lines:
+        if (start := text.find(line, end)) < 0:
+            return False
+        end = start + len(line)
+    return True

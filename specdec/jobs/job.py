@@ -1,6 +1,7 @@
 """What the stages of a command share. All that can be checked without the weights is checked on creation."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -64,10 +65,12 @@ class Job:
     def read_samples(self, bad_rows: BadRows) -> list[Sample]:
         prompt, data = self.settings.prompt, self.settings.data
         if prompt is None:
-            takes_parts = self.frontend.template.takes_parts if self.frontend.template else None
-            columns = Columns(
-                data.prompt_column, data.response_column, data.template, data.chat_template_kwargs, takes_parts
-            )
+            columns = Columns(data.prompt_column, data.response_column, data.template, data.chat_template_kwargs)
+            if (template := self.frontend.template) is not None:
+                names = set(re.findall(r"\w+", " ".join(template.sources.values())))
+                if len(template.sources) > 1:  # these choose among the templates
+                    names |= {"tools", "chat_template"}
+                columns = replace(columns, takes_parts=template.takes_parts, reads=names.__contains__)
             path = data.path or DEFAULT_PROMPTS
             return read_samples(path, data.instruction, columns, data.subset, data.split, bad_rows)
         require(data.path is None, "Give prompt= or data.path=, not both. Pages take theirs from data.instruction=.")
@@ -126,7 +129,8 @@ class Job:
             cores = len(os.sched_getaffinity(0)) if on_gpu and self.frontend.config.reads_images else 0
             workers = max(0, min(MOST_WORKERS, cores - 2))
         max_len = self.engine.context_limit(self.frontend.config) if self.has_pages else self.context_limit
-        return encode_samples(samples, self.frontend, max_len, workers, pin=on_gpu and workers > 0, hints=hints)
+        pin, skip = on_gpu and workers > 0, self.has_pages or self.settings.data.skip_bad_rows
+        return encode_samples(samples, self.frontend, max_len, workers, pin=pin, hints=hints, skip=skip)
 
     def target(self, dtype: torch.dtype) -> Target:
         if self.loaded is None or self.loaded.dtype != dtype:

@@ -102,10 +102,15 @@ def test_every_layout_of_a_tool_chat_is_one_sample(read, caplog, row, column):
     assert not caplog.text
 
 
-@pytest.mark.parametrize("speaker", ["gpt", "chatgpt", "bing", "Bard", "model"])
+@pytest.mark.parametrize("speaker", ["gpt", "chatgpt", "bing", "Bard", "model", "ai", "bot"])
 def test_sharegpt_has_many_names_for_the_assistant(read, speaker):
     sample = read({"conversations": sharegpt(("human", "hi"), (speaker, "a"), ("user", "hi"), (speaker, "b"))})
     assert (sample.prompt(), sample.response()) == ([*HI, turn("assistant", "a"), *HI], "b")
+
+
+def test_calls_and_results_have_two_names(read):
+    chat = [*HI, turn("tool_call", BARE_CALL), turn("tool_response", '{"mm": 3}')]
+    assert read(chat).prompt() == CALLED
 
 
 def test_tools_that_the_system_message_lists_are_not_listed_again(read):
@@ -196,6 +201,7 @@ def test_a_response_is_a_message_where_it_is_more_than_text(read, row, response)
         ({"prompt": "hi", "chat_template_kwargs": "off"}, "make it a JSON object"),
         ([turn("assistant", "", tool_calls=[function("", arguments="{}")]), *HI], "names no function"),
         (sharegpt(("human", "hi"), ("function_call", "rain()")), "a function_call turn is"),
+        ([*HI, turn("assistant", "", tool_calls=5), turn("tool_call", BARE_CALL)], "'tool_calls' is 5"),
         ({"prompt": str(HI)}, "a chat written as text"),
         ({"prompt": ["hi", "and then"]}, r"prompt_column=prompt\.0"),
     ],

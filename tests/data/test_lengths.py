@@ -22,12 +22,13 @@ from specdec.targets.messages import Chat
 
 SHORT = [f"Number {number}" for number in range(12)]
 NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}" + CHATML
+NO_RUDENESS = "{% if 'rude' in messages[0].content %}{{ raise_exception('Be polite') }}{% endif %}"
 
 
 @pytest.fixture(scope="module")
 def target(tmp_path_factory):
     folder = save_target(tmp_path_factory.mktemp("target"), tokenizer=True)
-    (folder / "chat_template.jinja").write_text(NO_SYSTEM)
+    (folder / "chat_template.jinja").write_text(NO_RUDENESS + NO_SYSTEM)
     return folder
 
 
@@ -96,6 +97,38 @@ def test_a_bad_last_row_is_found_without_encoding_the_others(settings, monkeypat
     with pytest.raises(SpecdecError, match=r"^a\.jsonl:301\b.*skip_bad_rows"):
         Job(settings([*(f"Number {number}" for number in range(300)), last]))
     assert len(calls) == 4
+
+
+def test_a_long_last_row_is_found_first_among_rows_that_all_differ_in_their_tools(settings, monkeypatch):
+    monkeypatch.setattr("specdec.data.lengths.ALWAYS_ENCODED", 3)
+    encode, calls = Frontend.encode, []
+    monkeypatch.setattr(Frontend, "encode", lambda *arguments: calls.append(1) or encode(*arguments))
+    with pytest.raises(SpecdecError, match=r"^a\.jsonl:13 has"):
+        Job(settings([*({"prompt": text, "tools": [{"name": text}]} for text in SHORT), "l" * 600]))
+    assert len(calls) == 4
+
+
+def test_a_late_row_whose_text_the_template_refuses_stops_the_stage_unless_it_is_skipped(settings, monkeypatch):
+    monkeypatch.setattr("specdec.data.lengths.ALWAYS_ENCODED", 3)
+    job = Job(settings([*SHORT, "rude"]))
+    with pytest.raises(SpecdecError, match=r"^a\.jsonl:13: .*Be polite.*skip_bad_rows"):
+        list(job.encode(job.samples))
+    job.settings.data.skip_bad_rows = True
+    assert len(list(job.encode(job.samples))) == len(SHORT)
+
+
+def test_only_what_the_template_reads_changes_an_id(settings):
+    question, answer = {"role": "user", "content": "hi"}, {"role": "assistant", "content": "ho"}
+    plain = {"messages": [question, answer, question]}
+    unread = [plain | {"tools": [{"name": "rain"}]}, plain | {"chat_template_kwargs": {"enable_thinking": False}}]
+    unread.append({"messages": [question, answer | {"reasoning_content": "Hm."}, question]})
+    given = settings([plain, *unread])
+    assert len({sample.id for sample in Job(given).samples}) == 1
+    given.target.path = shutil.copytree(given.target.path, "reading")
+    Path("reading/chat_template.jinja").write_text(
+        "{{ tools }}{{ enable_thinking }}{{ messages[1].reasoning_content }}."
+    )
+    assert len({sample.id for sample in Job(given).samples}) == 4
 
 
 def test_the_shortcut_agrees_with_encoding_every_row(target, monkeypatch):

@@ -52,6 +52,12 @@ def test_encodings_and_line_ends_do_not_matter(read, name, encoding, newline):
     [
         ("a.csv", 'sep=;\nID; Question ;\n1;Sort a list, fast;\n;;\n2;"Café; say ""hi""";\n'),
         ("a.CSV", "Our prompts, May\n,\n" + CSV),
+        ("a.csv", "Exported,2024-05-01\n" + CSV),
+        ("a.csv", "Author,Ann\nMonth,May\n\n" + CSV),
+        ("a.csv", "Column1,Column2\n" + CSV.replace("prompt", "text")),
+        ("a.csv", CSV.replace("id", "2024")),
+        ("a.csv", CSV.replace("id,prompt", "Number of the task,question")),
+        ("a.csv", "Our prompts\nVersion 2\nprompt\n" + "\n".join(TEXTS)),
         ("a.csv", "prompt\n" + "\n".join(TEXTS)),
         ("a.csv", "Our prompts\nprompt\n" + "\n".join(TEXTS)),
         ("a.csv", 'Our prompts\nMay\n""\nprompt\n' + "\n".join(TEXTS)),
@@ -83,6 +89,11 @@ def test_untidy_files_equal_clean_ones(read, name, content):
         ({"prompt": "hi", "messages": [*user("hi"), turn("assistant", "ho")]}, user("hi")),
         ({"messages": user([{"type": "text", "text": "hi"}])}, user("hi")),
         ({"prompt": user("hi")}, user("hi")),
+        ({"prompt": '[{"from": "Paris", "to": "Rome"}]'}, user('[{"from": "Paris", "to": "Rome"}]')),
+        ({"prompt": '[{"role": "user", "age": 3}]'}, user('[{"role": "user", "age": 3}]')),
+        ({"prompt": "hi", "functions": "def f(): return {'name': 1}", "tools": {"python": True}}, user("hi")),
+        ({"prompt": "hi", "custom_id": "a", "body": {"n": 1}}, user("hi")),
+        ([turn("user", "hi") | {"function_call": ""}], user("hi")),
         (
             {"conversations": [{"from": who, "value": who} for who in ("human", "gpt", "human", "gpt")]},
             [turn("user", "human"), turn("assistant", "gpt"), turn("user", "human")],
@@ -132,6 +143,19 @@ def test_a_spreadsheets_cell_of_several_lines_is_one_prompt(read, dialect):
     text = 'Fix:\n\ndef f():\n\treturn "a"'
     csv.writer(table := io.StringIO(), dialect).writerows([["id", "prompt"], [1, text]])
     assert [sample.prompt() for sample in read("a.tsv", table.getvalue())] == [user(text)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "quoting"),
+    [
+        ([["prompt"], ["two\nlines"], ['Say "hi"']], csv.QUOTE_MINIMAL),
+        ([["prompt"], ["two\nlines"]], csv.QUOTE_ALL),
+        ([["prompt", "id"], ["Add up:\na\tb\n1\t2", 1]], csv.QUOTE_MINIMAL),
+    ],
+)
+def test_a_tsv_file_that_shows_its_quoting_is_read(read, rows, quoting):
+    csv.writer(table := io.StringIO(), "excel-tab", quoting=quoting).writerows(rows)
+    assert [sample.prompt() for sample in read("a.tsv", table.getvalue())] == [user(row[0]) for row in rows[1:]]
 
 
 def test_a_tables_bad_rows_can_be_skipped(tmp_path):
@@ -192,12 +216,20 @@ def test_names_give_the_line(read, name, content, names):
         ("a.csv", 'id,query\n1,"Read this\n\nText\nof mine"', "a.csv:1: no header"),
         ("a.csv", "query\nSort\ntext\nParse", "if line 3 is the header"),
         ("a.csv", "1,Sum up,text\n2,Parse,code", "a.csv:1: no header"),
+        ("a.csv", "Summarise this memo,text\nWrite a parser,code", "a.csv:1: no header"),
+        ("a.txt", "Summarise this memo\ttext\nWrite a parser\tcode", "a.txt:1: no header"),
+        ("a.csv", "Task, Kind\n\nSummarise this memo, text\nWrite a parser, source code", "a.csv:1: no header"),
+        ("a.csv", "id,query\na,Summarise this memo,text\nb,Write a parser,code", "a.csv:1: no header"),
+        ("a.csv", "content,type\nHello,prompt\nHi,response", "a.csv:1: no header"),
+        ("a.csv", "query\nSort a list\nTell an image, text, or sound\nSay a, b, c", "a.csv:1: no header"),
+        ("a.csv", "query\nWhat is a word\ntext\nWrite a parser", "a.csv:1: no header"),
         ("a.csv", "id,prompt\n1,a\nprompt,id\nb,2", "a.csv:3: a second header"),
         ("a.tsv", 'id\tprompt\n1\t"To be\n2\tb\n3\tIt is 5"', "a.tsv:2: the quotes from here to line 4"),
         ("a.tsv", 'prompt\tid\n"To be\t1\nIt is 5"\t2', "a.tsv:2: the quotes from here to line 3"),
         ("a.tsv", 'prompt\n"To be\nb\nIt is 5"', "a.tsv:2: the quotes from here to line 4"),
         ("a.txt", 'id\tprompt\n1\t"To be\n2\tIt is 5"', "a.txt:2: the quotes"),
         ("a.jsonl", '[{"role": "user", "content": "a", "content": "b"}]', "'content' appears twice"),
+        ("a.jsonl", '{"prompt": "a", "tools": {"name": ' + "[" * 700 + "]" * 700 + "}}", "too deep"),
         ("a.jsonl", "1" * 5000, "a.jsonl:1: JSON that is too deep, or a number too long"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-9], "cannot be decompressed"),
         ("a.jsonl.gz", JSONL, "take .gz off its name"),

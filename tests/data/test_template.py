@@ -35,6 +35,7 @@ def texts(samples):
         ({"instruction": "I", "input": "X", "context": "C"}, "{context}|{prompt}", "C|I\n\nX"),
         ({"prompt": "P", "question": "Q"}, "{prompt}|{question}", "P|Q"),
         ({"premise": "P", "the claim": "H"}, "{premise}|{The Claim}", "P|H"),
+        ({"prompt": "P", "Price ($)": 3, "y/n?": "y"}, "{prompt}|{Price ($)}|{y/n?}", "P|3|y"),
     ],
 )
 def test_a_template_names_any_field(read, row, template, text):
@@ -79,6 +80,10 @@ def test_a_table_needs_only_the_templates_columns(tmp_path):
         ("system_prompt", {"prompt": "Q"}),
         ("sql_context", {"messages": [{"role": "user", "content": "Q"}]}),
         ("choices", {"question": "Q"}),
+        ("option_a", {"question": "Q"}),
+        ("ctx", {"question": "Q"}),
+        ("code", {"prompt": "Q"}),
+        ("userInput", {"prompt": "Q"}),
         ("audios", {"prompt": "Q"}),
         ("enable_thinking", {"prompt": "Q"}),
     ],
@@ -87,7 +92,7 @@ def test_an_unused_field_gets_one_warning(read, caplog, field, rest):
     samples = read(rest, rest | {field: "more"}, rest | {field: "and more"})
     assert len({sample.id for sample in samples}) == 1
     [record] = caplog.records
-    assert f"a.jsonl:2: the prompt leaves out '{field}'" in record.getMessage()
+    assert f"a.jsonl:2: the prompt leaves out '{field.lower()}'" in record.getMessage()
     caplog.clear()
     assert texts(read(rest | {field: "more"}, template=f"{{{field}}}|{{prompt}}")) == ["more|Q"]
     assert not caplog.records
@@ -100,6 +105,7 @@ def test_an_unused_field_gets_one_warning(read, caplog, field, rest):
         {"instruction": "Add", "context": "1 2", "response": "3", "category": "sums"},
         {"prompt": "hi", "prompt_id": "a", "messages": [{"role": "user", "content": "hi"}], "num_messages": 1},
         {"question": "Q", "context": "", "answer_text": "A", "tool_choice": "auto"},
+        {"prompt": "Q", "reasoning_content": "Hm.", "response": "A", "language_code": "en"},
         {"input_ids": [1], "text": "a"},
     ],
 )
