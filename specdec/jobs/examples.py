@@ -130,6 +130,7 @@ def all_examples(online: OnlineExamples) -> Iterator[tuple[int, Example]]:
 
 def target_identity(job: TrainingJob) -> object:
     """Its weights, how they are run, and its configs, which also say how images are prepared."""
-    configs = [file_digest(path) for path in sorted(job.frontend.config.folder.glob("*config.json"))]
+    folders = filter(None, (job.frontend.config.folder, job.frontend.config.adapter))
+    configs = [file_digest(path) for folder in folders for path in sorted(folder.glob("*config.json"))]
     settings = {key: getattr(job.settings.target, key) for key in ("backend", "fuse_quantization", "fp4_activations")}
     return [job.response_settings["target_fingerprint"], settings, configs]

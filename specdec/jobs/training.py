@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from specdec.data.samples import digest, file_digest
-from specdec.drafters.checkpoint import VOCABULARY_FILE, drafter_folder
+from specdec.data.samples import digest
+from specdec.drafters.checkpoint import drafter_folder
 from specdec.errors import SpecdecError, require
 from specdec.jobs.examples import Responses, gather_examples, open_responses
 from specdec.jobs.provenance import Provenance
+from specdec.jobs.resuming import model_fingerprint
 from specdec.jobs.tracking import Tracker, tracking
 from specdec.jobs.training_job import TrainingJob
 from specdec.jobs.validation import Validation
 from specdec.storage.files import first_difference, replacing_folder, require_room
-from specdec.storage.hub import fingerprint
 from specdec.training.checkpoints import Checkpoints
 from specdec.training.loop import Figures, Loop
 from specdec.training.ranks import launched_with
@@ -52,21 +52,15 @@ def training_settings(job: TrainingJob) -> dict[str, Any]:
     """All that the trained weights depend on."""
     settings, samples = job.settings, job.parts[0]
     given = settings.train.responses == "given"
+    start = drafter_folder(settings.drafter.path) if settings.drafter.path else None  # it may be trained again
     train = {k: v for k, v in asdict(settings.train).items() if k not in INCIDENTAL + INCIDENTAL_GIVEN_THE_REST}
     return job.response_settings | {
         "seed": settings.seed,
         "drafter": asdict(settings.drafter),
-        "start_fingerprint": settings.drafter.path and drafter_fingerprint(settings.drafter.path),
+        "start_fingerprint": start and model_fingerprint(start, start),
         "train": train | {"batches_per_step": job.ranks.count * settings.train.accumulation},
         "data_fingerprint": digest([digest([s.id, s.response()]) if given else s.id for s in samples]),
     }
-
-
-def drafter_fingerprint(path: str) -> str:
-    """A folder's name stays the same when the drafter in it is trained again."""
-    folder = drafter_folder(path)
-    described = [file_digest(file) for name in ("config.json", VOCABULARY_FILE) for file in folder.glob(name)]
-    return digest([fingerprint(folder), described])
 
 
 def plan_training(job: TrainingJob) -> Plan | None:

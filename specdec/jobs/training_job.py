@@ -4,21 +4,18 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
-from specdec.data.samples import Sample, digest, file_digest
+from specdec.data.samples import Sample, digest
 from specdec.data.split import split_samples
 from specdec.errors import SpecdecError, require
 from specdec.hardware import choose_device
 from specdec.jobs.default_objective import with_defaults
 from specdec.jobs.job import Job
+from specdec.jobs.resuming import model_fingerprint
 from specdec.jobs.settings import Settings
 from specdec.progress import console
 from specdec.sampling.rules import Rules
 from specdec.storage.hub import fingerprint
 from specdec.training.ranks import join_ranks
-
-# With the same weights, an edit to one of these gives other prompts or other responses.
-TARGET_FILES = ["config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json"]
-TARGET_FILES += ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json"]
 
 
 class TrainingJob(Job):
@@ -54,8 +51,10 @@ class TrainingJob(Job):
     def response_settings(self) -> dict[str, Any]:
         sampling = asdict(self.params) | ({} if self.params.temperature else {"seed": None})
         engine = {"max_len": self.settings.engine.max_len}  # it cuts responses as max_tokens does
-        weights, folder = fingerprint(self.settings.target.path), self.frontend.config.folder
+        path, config = self.settings.target.path, self.frontend.config
+        weights = fingerprint(path)
         if (rules := self.frontend.generation.rules) != Rules():  # no key of its own, which earlier runs would lack
             weights += f" with the rules {digest(asdict(rules))} of its generation config"
-        files = {name: file_digest(folder / name) if (folder / name).exists() else None for name in TARGET_FILES}
+        # With the same weights, another template or tokenizer gives other responses.
+        files = model_fingerprint(path, config.folder, config.adapter)
         return {"target_fingerprint": weights, "target_files": files, "sampling": sampling, "engine": engine}

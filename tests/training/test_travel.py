@@ -120,4 +120,4 @@ def test_a_moved_target_is_the_same_but_an_edited_template_is_noticed(specdec, t
     assert "trained already" in specdec("train", *BRIEF, "target.path=moved")[1]
     template.write_text("Think first. " + template.read_text())
     status, stderr = specdec("train", *BRIEF, "target.path=moved")
-    assert status == 2 and "chat_template.jinja" in stderr
+    assert status == 2 and "target_files" in stderr
