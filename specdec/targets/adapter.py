@@ -15,7 +15,7 @@ from specdec.storage.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_shapes
 
 log = logging.getLogger(__name__)
 
-KINDS = ("LORA", "IA3", "LOHA", "LOKR", "TRAINABLE_TOKENS")
+KINDS = ("LORA", "IA3", "LOHA", "LOKR", "ADALORA", "OFT", "VERA", "TRAINABLE_TOKENS")
 # With these, the adapter is more than a change of the weights, or peft imports a module that the config names.
 UNMERGEABLE = ("alora_invocation_tokens", "layer_replication", "arrow_config", "megatron_config")
 TOKEN_TABLE = re.compile(

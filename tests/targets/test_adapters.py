@@ -87,6 +87,9 @@ def edit(path, **changes):
         ("llama", peft.IA3Config(), None),
         ("llama", peft.LoHaConfig(r=2, target_modules=["v_proj"]), None),
         ("llama", peft.LoKrConfig(r=2, target_modules=["v_proj"]), None),
+        ("llama", peft.AdaLoraConfig(total_step=10, target_modules=["v_proj"]), None),
+        ("llama", peft.OFTConfig(oft_block_size=8, target_modules=["v_proj"]), None),
+        ("llama", peft.VeraConfig(r=2, target_modules=["v_proj"]), None),
         ("tied", peft.TrainableTokensConfig(token_indices=[5]), None),
     ],
 )
