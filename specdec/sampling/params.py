@@ -1,5 +1,6 @@
 import math
 from collections.abc import Sequence
+from copy import copy, deepcopy
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 
@@ -71,6 +72,12 @@ class SamplingParams:
             isinstance(ids, Sequence) and all(isinstance(token, Integral) and token >= 0 for token in ids),
             f"stop_token_ids is {self.stop_token_ids!r}: give a list of token ids.",
         )
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "SamplingParams":
+        """Keeps track of the fields that were left out, which a deep copy of each would turn into given ones."""
+        given = {name: deepcopy(value, memo) for name, value in vars(self).items() if not is_default(value)}
+        vars(copied := copy(self)).update(given)
+        return copied
 
     def for_request(self, number: int) -> "SamplingParams":
         """A copy with a seed of its own. Requests that share a seed also share their noise."""

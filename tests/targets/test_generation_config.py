@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from copy import deepcopy
 from dataclasses import asdict, replace
 from random import Random
 
@@ -110,6 +111,7 @@ def test_what_the_caller_sets_wins_even_at_our_default(configured, plain):
     assert ours(engine, greedy) == theirs(folder, do_sample=False, max_new_tokens=5)
     spelled_out = SamplingParams(5, temperature=3.0, top_p=0.9, top_k=50, repetition_penalty=1.6, seed=1)
     assert engine.target.frontend.generation.fill(SamplingParams(seed=1)) == spelled_out
+    assert engine.target.frontend.generation.fill(deepcopy(SamplingParams(seed=1))) == spelled_out
     assert yaml.safe_load(yaml.safe_dump(asdict(SamplingParams()))) == vars(SamplingParams())
 
 
