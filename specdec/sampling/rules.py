@@ -15,11 +15,11 @@ NO_TOKEN = -1
 
 @dataclass(frozen=True)
 class Rules:
-    """They hold for every request."""
+    """Limits and biases on the next token, which hold for every request."""
 
-    biases: tuple[tuple[tuple[int, ...], float], ...] = ()  # each on the token that ends its sequence; -inf forbids it
+    biases: tuple[tuple[tuple[int, ...], float], ...] = ()  # on each phrase's last token; -inf forbids the phrase
     not_first: tuple[int, ...] = ()  # tokens that no output begins with
-    ends: tuple[int, ...] = ()  # tokens that must wait for the next two
+    ends: tuple[int, ...] = ()  # end tokens, forbidden until min_new_tokens and min_length are reached
     min_new_tokens: int = 0
     min_length: int = 0  # with the prompt
     no_repeat_ngram_size: int = 0
@@ -59,7 +59,10 @@ class RuleTables:
         return self.apply(logits, lengths, lengths - prompt_length, backwards)
 
     def apply(self, logits: Tensor, lengths: Tensor, written: Tensor, backwards: Tensor | None) -> Tensor:
-        """Each row follows a sequence of lengths [N, 1], of which written [N, 1] are output. backwards: [N, L]."""
+        """Each row of logits [N, V] follows a sequence of lengths [N, 1] tokens, of which written [N, 1] are output.
+
+        backwards: [N, L], each sequence from its last token to its first, if a rule reads tokens.
+        """
         rules = self.rules
         logits = widen(logits) + self.always
         if rules.not_first:

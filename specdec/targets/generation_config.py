@@ -60,7 +60,7 @@ SAMPLING_DEFAULTS = {"temperature": 1.0, "top_k": 50}  # transformers' own
 
 @dataclass(frozen=True)
 class Generation:
-    """What is applied. Nothing, unless the user asks."""
+    """The settings that are applied, which are none unless the user asks."""
 
     defaults: Mapping[str, Any] = field(default_factory=dict)  # of SamplingParams' fields
     rules: Rules = field(default_factory=Rules)
@@ -135,7 +135,7 @@ def rules_from(settings: Mapping[str, Any], ends: frozenset[int], vocab_size: in
     inside = all(tokens and min(tokens) >= 0 and max(tokens) < vocab_size for tokens in biases)
     require(inside, f"bad_words_ids and sequence_bias must hold token ids from 0 to {vocab_size - 1}.")
     min_new_tokens = count("min_new_tokens")
-    min_length = 0 if min_new_tokens else count("min_length")  # the first overrules it
+    min_length = 0 if min_new_tokens else count("min_length")  # as in transformers
     return Rules(
         biases=tuple(biases.items()),
         not_first=known("begin_suppress_tokens"),

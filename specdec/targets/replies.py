@@ -10,7 +10,7 @@ from specdec.targets.messages import Chat, Message, Parts, is_list_of, normalize
 
 MARKER = "MARKER"
 THINK, END_THINK = "<think>", "</think>"
-REASONING_FIELDS = ("reasoning_content", "thinking")  # most templates read the first, and gpt-oss's the second
+TEMPLATE_FIELDS = ("reasoning_content", "thinking")  # for reasoning; gpt-oss's template reads the second
 
 
 class ReplyWriter:
@@ -54,25 +54,22 @@ class ReplyWriter:
             whole = template.render([*history, reply], chat, add_generation_prompt=False)
             return whole.removeprefix(start) if whole.startswith(start) else None
 
-        # Reasoning comes in a field of its own, or as the target wrote it, at the start of the content.
-        inline, closed, answer = (message["content"] or "").rpartition(END_THINK)
-        thought = str(message.get("reasoning_content") or inline.strip().removeprefix(THINK)).strip()
-        bare = {key: value for key, value in message.items() if key != "reasoning_content"}
-        bare |= {"content": answer.lstrip("\n")} if closed else {}
-        text = after(opening, message)
-        if text is not None and answer.strip() not in text and "tool_calls" not in message:
-            return opening, None
-        second_block = closed and text is not None and text.count(END_THINK) > message["content"].count(END_THINK)
-        if text is not None and thought in text and not second_block:
-            return opening, text
-        for field in REASONING_FIELDS if thought else ():
+        thought, bare = split_reasoning(message)
+        inline_blocks = (message["content"] or "").count(END_THINK)
+        if (text := after(opening, message)) is not None:
+            if (bare["content"] or "").strip() not in text and "tool_calls" not in message:
+                return opening, None
+            adds_second_block = inline_blocks and text.count(END_THINK) > inline_blocks
+            if thought in text and not adds_second_block:
+                return opening, text
+        for field in TEMPLATE_FIELDS if thought else ():
             if (text := after(opening, bare | {field: thought})) is not None and thought in text:
                 return opening, text
         if opened := re.search(rf"{THINK}\s*$", opening):  # DeepSeek-R1's opens a block that no finished turn shows
             text = after(opening[: opened.start()], bare)
             return opening, text and f"{thought}\n{END_THINK}\n\n{text.rpartition(END_THINK)[2].lstrip()}"
         thinking_off = opening.rstrip().endswith(END_THINK)
-        return opening, None if closed and not thinking_off else after(opening, bare)
+        return opening, None if inline_blocks and not thinking_off else after(opening, bare)
 
     def after(self, opening: str, text: str) -> list[int]:
         """Alone, a text would gain SentencePiece's first space. But no token may join the end of the prompt."""
@@ -105,3 +102,11 @@ class ReplyWriter:
                 if found := [token for token in closing if token in ends]:
                     return found[:1]
         return [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+
+
+def split_reasoning(message: Message) -> tuple[str, dict[str, Any]]:
+    """The reasoning, from its field or from a think block that starts the content, and the message without it."""
+    inline, closed, answer = (message["content"] or "").rpartition(END_THINK)
+    thought = str(message.get("reasoning_content") or inline.strip().removeprefix(THINK)).strip()
+    bare = {key: value for key, value in message.items() if key != "reasoning_content"}
+    return thought, bare | {"content": answer.lstrip("\n")} if closed else bare
