@@ -22,6 +22,7 @@ sampling:  # null: greedy and unpenalized, or with target.generation_config=appl
   stop: null
   stop_token_ids: []
   ignore_eos: false
+  skip_special_tokens: true  # false prints them too, all but the end tokens
 
 regenerate:
   max_batch: ${by_device:128,256}

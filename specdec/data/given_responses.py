@@ -63,5 +63,8 @@ def _reply(turns: list[dict[str, Any]]) -> str | Message | None:
     if not isinstance(reply["content"], str):
         raise SpecdecError("the response has images; give it as the text that the target would write")
     if reply.get("tool_calls") or "reasoning_content" in reply:
-        return with_checked_calls(reply)
+        reply = with_checked_calls(reply)
+        if any(isinstance(call.get("function", call).get("arguments"), str) for call in reply.get("tool_calls") or ()):
+            raise SpecdecError("the response calls a tool with arguments that are no JSON object; repair them")
+        return reply
     return None if is_blank(reply["content"]) else reply["content"]

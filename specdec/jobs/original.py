@@ -46,5 +46,5 @@ def describe_quantization(
     settings = replace(engine.steady(), max_batch=size, drafter_format="bf16", drafter_head_format="bf16")
     outputs = decode(Engine(target, drafter.new(), settings), prompts, job.params, "Original")
     texts = compare_texts([output.text for output in outputs], [output["text"] for output in result["outputs"]])
-    original = {"path": name, **texts, "acceptance_length": acceptance_length(outputs)}
+    original = {"path": name, **texts, "acceptance_length": acceptance_length(outputs, job.has_pages)}
     return {"target": layers, **formats, "original": original}

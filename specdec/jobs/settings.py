@@ -62,6 +62,7 @@ class SamplingSettings:
     stop: list[str] | None
     stop_token_ids: list[int]
     ignore_eos: bool
+    skip_special_tokens: bool = True
 
 
 @dataclass

@@ -194,6 +194,12 @@ def test_a_response_is_a_message_where_it_is_more_than_text(read, row, response)
     assert (sample.prompt(), sample.response()) == (HI, response)
 
 
+def test_a_response_with_broken_arguments_is_refused_when_it_is_wanted(read):
+    sample = read([*HI, turn("assistant", "", tool_calls=[function("rain", arguments='{"city": ')])])
+    with pytest.raises(SpecdecError, match=r"a\.jsonl:1: .*no JSON object"):
+        sample.response()
+
+
 @pytest.mark.parametrize(
     ("row", "words"),
     [

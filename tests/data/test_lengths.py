@@ -76,6 +76,11 @@ def test_one_prompt_gets_the_variables(target):
     assert sample.prompt() == Chat([{"role": "user", "content": "hi"}], variables={"enable_thinking": False})
 
 
+def test_a_key_has_special_tokens_printed(settings):
+    assert Job(settings(SHORT)).params.skip_special_tokens
+    assert not Job(settings(SHORT, "sampling.skip_special_tokens=false")).params.skip_special_tokens
+
+
 def test_a_given_key_wins_over_the_checkpoint_and_that_over_our_default(target, tmp_path):
     own = shutil.copytree(target, tmp_path / "own")
     (own / "generation_config.json").write_text('{"repetition_penalty": 1.5, "max_new_tokens": 7}')
