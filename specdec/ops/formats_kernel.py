@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from specdec.ops.card import card_of
 from specdec.ops.formats import BLOCK, FP8, Activations, InputFormat, Quantized
@@ -61,16 +62,27 @@ def store_quantized(
         scale = tl.maximum(tl.max(tl.abs(wide), 0) * (1 / 448), 1e-20)
         channel = tl.arange(0, COUNT)
         tl.store(scales + row, scale)
-        tl.store(codes + row * WIDTH + channel, (wide * tl.div_rn(1.0, scale)).to(tl.float8e4nv), channel < WIDTH)
+        tl.store(codes + row * WIDTH + channel, round_fp8(wide * tl.div_rn(1.0, scale)), channel < WIDTH)
     else:
         blocks, row_scale = tl.reshape(wide, [COUNT // 16, 16]), tl.load(fp4_scale)
-        rounded = tl.minimum(tl.max(tl.abs(blocks), 1) * tl.div_rn(1.0, 6.0 * row_scale), 448.0).to(tl.float8e4nv)
+        rounded = round_fp8(tl.minimum(tl.max(tl.abs(blocks), 1) * tl.div_rn(1.0, 6.0 * row_scale), 448.0))
         steps = rounded.to(tl.float32) * row_scale
         blocks *= tl.where(steps > 0, tl.div_rn(1.0, tl.where(steps > 0, steps, 1.0)), 0.0)[:, None]
         even, odd = tl.split(tl.reshape(blocks, [COUNT // 2, 2]))
         block, pair = first // 16 + tl.arange(0, COUNT // 16), first // 2 + tl.arange(0, COUNT // 2)
         tl.store(scales + row * (WIDTH // 16) + block, rounded, block < WIDTH // 16)
         tl.store(codes + row * (WIDTH // 2) + pair, pack_fp4(even, odd, NATIVE), pair < WIDTH // 2)
+
+
+@triton.jit
+def round_fp8(x: tl.tensor) -> tl.tensor:
+    """From float32. On sm_89, Triton 3.6 would cut it to float16 first, and so make ties of values that are none."""
+    DIRECT: tl.constexpr = True if INTERPRETED else cuda_capability_geq(9)
+    if DIRECT:
+        return x.to(tl.float8e4nv)
+    else:
+        twice = tl.inline_asm_elementwise("cvt.rn.satfinite.e4m3x2.f32 $0, $1, $1;", "=h,f", [x], tl.uint16, True, 1)
+        return twice.to(tl.uint8).to(tl.float8e4nv, bitcast=True)
 
 
 @triton.jit

@@ -52,6 +52,11 @@ def main():
     pretend(CARDS[86]._replace(shared_bytes=CARDS[90].shared_bytes))
     call_attention(*ATTENTION["Qwen3.5 4B, plain"])
 
+    logits, ints = torch.empty(16, 248320, dtype=torch.bfloat16), torch.empty(16, dtype=torch.int64)
+    for capability in CARDS:
+        compile_for(capability, partial(report, case="pick"), "chunk_winners_kernel")
+        load_ops("triton").pick(logits, ints.float(), ints, ints, ints.float())
+
     for capability in FLA_DIFFERS:
         compile_for(capability, partial(report, case="fla"), "chunk_(gated|fwd)")  # those that multiply tiles
         call_fla(CARDS[capability])

@@ -46,6 +46,11 @@ def test_hoppers_settings_would_not_fit_a_small_card(compiled):
     assert not fits(kernel, SPILLED_BYTES) and kernel["shared"] > CARDS[86].shared_bytes
 
 
+def test_picking_spills_on_no_card(compiled):
+    spills = {kernel["card"]: kernel["spilled"] for kernel in compiled if kernel["case"] == "pick"}
+    assert spills == dict.fromkeys(CARDS, 0)
+
+
 @pytest.mark.parametrize("capability", FLA_DIFFERS)
 def test_the_prefill_of_hybrids_compiles_and_fits(compiled, capability):
     kernels = [kernel for kernel in compiled if (kernel["card"], kernel["case"]) == (capability, "fla")]

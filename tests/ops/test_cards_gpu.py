@@ -25,6 +25,7 @@ from specdec.layers.attention import Attention
 from specdec.layers.shape import LayerShape
 from specdec.ops.batch import lineage
 from specdec.ops.card import card_of
+from specdec.ops.formats import InputFormat
 from specdec.ops.linear import cuda as product
 from specdec.ops.replay_verify import cuda as verify
 from specdec.ops.table import load_ops
@@ -90,6 +91,14 @@ def test_quantized_products_go_without_hoppers_kernel(operands, launched, device
         assert_near(load_ops("cuda").quantized_linear(*arguments), exact)
         assert "quantized_linear_kernel" in launched
         launched.clear()
+
+
+@pytest.mark.parametrize("capability", [89])
+def test_activations_are_rounded_to_the_references_codes(launched, device):
+    x = torch.randn(64, 2560, dtype=BF16, device=device)
+    for into in InputFormat(), InputFormat(torch.tensor([0.01], device=device)):
+        assert torch.equal(load_ops("triton").quantize(x, into).unscaled(), REFERENCES.quantize(x, into).unscaled())
+    assert "quantize_kernel" in launched
 
 
 @pytest.mark.parametrize("backend", ["cuda", "triton"])

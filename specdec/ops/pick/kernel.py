@@ -5,15 +5,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.card import launch_options
+from specdec.ops.card import card_of, launch_options
 from specdec.ops.early_launch import wait_for_inputs
 from specdec.ops.pick.noise_kernel import gumbel
 from specdec.ops.ranking import UNRANKED, to_columns, to_ranks
 from specdec.ops.strides import dense_rows
 
 CHUNK = 4096
-# The noise would take more registers, and leave too few greedy programs to keep the memory busy. From 3.9 on, Triton's
-# assembler meets that limit only by spilling.
+# The noise would take more registers, and leave too few greedy programs to keep the memory busy. Other cards than
+# Hopper, and Triton from 3.9 on, meet this limit only by spilling.
 REGISTERS = 80 if [int(part) for part in triton.__version__.split(".")[:2]] < [3, 9] else None
 
 
@@ -72,7 +72,7 @@ def pick(logits: Tensor, temperature: Tensor, seeds: Tensor, indices: Tensor, cu
         logits.stride(0),
         vocabulary,
         CHUNK,
-        maxnreg=REGISTERS,
+        maxnreg=REGISTERS if card_of(logits.device).is_hopper else None,
         **launch_options(logits.device),
     )
     row_winner_kernel[(rows,)](
