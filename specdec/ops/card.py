@@ -39,7 +39,8 @@ def card_of(device: torch.device) -> Card:
     if device.type != "cuda":
         return HOPPER
     gpu = torch.cuda.get_device_properties(device)
-    return Card(10 * gpu.major + gpu.minor, gpu.shared_memory_per_block_optin, gpu.multi_processor_count)
+    shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]  # torch's stub lacks it
+    return Card(10 * gpu.major + gpu.minor, shared_bytes, gpu.multi_processor_count)
 
 
 def launch_options(device: torch.device, early: bool = True) -> dict[str, bool]:
