@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import chain, zip_longest
+from itertools import zip_longest
 
 import torch
 
@@ -59,10 +59,11 @@ def find_differences(target: Target, settings: EngineSettings, pairs: Sequence[P
         return []
     judge, wide_judge = Judge(target, settings), cache(lambda: float32_judge(target, settings))
     found = [doubts_of(pair, judge, wide_judge) for pair in pairs]
-    if target.dtype.itemsize == 2 and not all(doubt.near_tie for doubts in found for doubt in doubts):
+    later_doubts = [doubt for first, *later in found if first.near_tie for doubt in later]
+    if target.dtype.itemsize == 2 and later_doubts:  # a first difference is held to the bound as it is
         widening = min(2 * max(plain_share(pair, judge) for pair in pairs), MOST_WIDENING)
-        for doubt in chain.from_iterable(found):
-            if not doubt.near_tie and doubt.logit_gap is not None and doubt.bound is not None:
+        for doubt in later_doubts:
+            if doubt.logit_gap is not None and doubt.bound is not None:
                 doubt.bound *= max(1, widening)
                 doubt.near_tie = doubt.logit_gap <= doubt.bound
     differences = []
@@ -138,7 +139,9 @@ def judge_tokens(judge: Judge, pair: Pair, tokens: list[int], start: int, decode
     # The head rounds its results, by up to a quarter of the bound. These two are worked out exactly.
     decoder, logits, rivals = judge.target.decoder, judge.logits(states[:1]), [pair.plain[start], tokens[start]]
     exact = decoder.finish_logits(head_rows(decoder.lm_head, rivals) @ states[0].double(), rivals)
-    logits[0, rivals], bounds = exact.to(logits.dtype), logits.new_tensor(found[0][3:])
+    greedy_bound = stretch * (tie_bound(float(exact.abs().max()), decoded_in) + float(allowances[0]))
+    logits[0, rivals] = exact.to(logits.dtype)
+    bounds = logits.new_tensor([found[0][3] if params.temperature else greedy_bound])  # sampled rivals may be far down
     plain, own = (judge.gaps(logits, prompt, [*tokens[:start], token], params, bounds)[0] for token in rivals)
     return [
         Difference(pair.name, pair.batch_size, at, choice, tokens[at], finite(gap), finite(bound), gap <= bound)

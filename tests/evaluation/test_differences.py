@@ -103,19 +103,26 @@ def test_rounding_may_carry_a_token_across_the_edge_of_the_nucleus(folder):
     assert gap(1, 0.8, lucky) > 0.1 and gap(0, 0.95, lucky) > 0.1
 
 
-def test_in_16_bits_plain_decodings_own_gaps_widen_the_bound_but_only_so_far(folder, monkeypatch):
+def test_in_16_bits_plain_decodings_gaps_widen_the_bound_of_later_tokens_only_and_only_so_far(folder, monkeypatch):
     target = load_target(folder, "cpu", "bfloat16")
     judge = Judge(target, SETTINGS)
-    logits, ranked = judge.logits(judge.states(PROMPT, [0]))[0].sort(descending=True)
-    best, close, far = ranked[[0, 9, 19]].tolist()
-    gap = float(logits[0] - logits[19])
-    assert 2.1 * (logits[0] - logits[9]) > 1.1 * gap
 
-    def is_tie(plain, bound):
+    def ranking(before):
+        logits, ranked = judge.logits(judge.states(PROMPT, [*before, 0]))[-1].sort(descending=True)
+        return (logits[0] - logits).tolist(), ranked.tolist()
+
+    def ties(plain, speculative, bound):
         monkeypatch.setattr("specdec.evaluation.differences.tie_bound", lambda logit, dtype: bound)
-        return all(tie for _, tie in verdicts(target, [plain], [far], None))
+        return [tie for _, tie in verdicts(target, plain, speculative, None)]
 
-    assert (is_tie(best, gap / 1.5), is_tie(close, gap / 1.5), is_tie(close, gap / 5)) == (False, True, False)
+    first_gaps, (best, second, *others) = ranking([])
+    (plain_gaps, after_best), (gaps, after_second) = ranking([best]), ranking([second])
+    gap, speculative = gaps[55], [second, after_second[55]]
+    assert first_gaps[1] < gap / 5 and 2 * plain_gaps[45] > 1.1 * gap
+    assert ties([best, after_best[0]], speculative, gap / 1.5) == [True, False]
+    assert ties([best, after_best[45]], speculative, gap / 1.5) == [True]
+    assert ties([best, after_best[45]], speculative, gap / 5) == [True, False]
+    assert ties([best, after_best[45]], [others[17], 0], first_gaps[19] / 1.5) == [False]
 
 
 def test_images_and_stop_strings_count(tmp_path, monkeypatch):
