@@ -1,31 +1,31 @@
 import math
 from collections.abc import Sequence
-from copy import copy, deepcopy
-from dataclasses import dataclass, replace
+from copy import copy
+from dataclasses import dataclass
+from functools import wraps
+from inspect import signature
 from numbers import Integral, Real
+from typing import Any, TypeVar
 
 from specdec.errors import require
 
-
-class DefaultFloat(float):
-    """A value that the caller did not give, so that a target's generation config may."""
-
-    def __deepcopy__(self, memo: object) -> float:
-        return float(self)  # `asdict` gives plain numbers, which any format can store
+T = TypeVar("T")
 
 
-class DefaultInt(int):
-    def __deepcopy__(self, memo: object) -> int:
-        return int(self)
+def noting_arguments(cls: type[T]) -> type[T]:
+    """Each instance of the dataclass keeps, as `_given`, the names of the fields that it was made with."""
+    init, names = cls.__init__, list(signature(cls).parameters)
+
+    @wraps(init)
+    def noting(self: Any, *args: Any, **kwargs: Any) -> None:
+        self._given = frozenset([*names[: len(args)], *kwargs])
+        init(self, *args, **kwargs)
+
+    cls.__init__ = noting  # type: ignore[method-assign]
+    return cls
 
 
-def is_default(value: object) -> bool:
-    return isinstance(value, DefaultFloat | DefaultInt | None)
-
-
-ZERO, ONE, NO_LIMIT, MAX_TOKENS = DefaultFloat(0), DefaultFloat(1), DefaultInt(0), DefaultInt(256)
-
-
+@noting_arguments
 @dataclass
 class SamplingParams:
     """How one request chooses its tokens and when it ends.
@@ -33,12 +33,14 @@ class SamplingParams:
     The controls apply in this order: penalties, temperature, top_k, top_p, min_p.
     """
 
-    max_tokens: int = MAX_TOKENS
-    temperature: float = ZERO  # 0 is greedy
-    top_p: float = ONE
-    top_k: int = NO_LIMIT  # 0 or -1 keeps every token
-    min_p: float = ZERO
-    repetition_penalty: float = ONE  # on tokens of the prompt and the output
+    __slots__ = ("__dict__", "__weakref__", "_given")  # so that `vars` holds the fields alone
+
+    max_tokens: int = 256
+    temperature: float = 0.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 or -1 keeps every token
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # on tokens of the prompt and the output
     frequency_penalty: float = 0.0  # on tokens of the output
     presence_penalty: float = 0.0  # likewise
     seed: int | None = None
@@ -73,15 +75,13 @@ class SamplingParams:
             f"stop_token_ids is {self.stop_token_ids!r}: give a list of token ids.",
         )
 
-    def __deepcopy__(self, memo: dict[int, object]) -> "SamplingParams":
-        """Keeps track of the fields that were left out, which a deep copy of each would turn into given ones."""
-        given = {name: deepcopy(value, memo) for name, value in vars(self).items() if not is_default(value)}
-        vars(copied := copy(self)).update(given)
-        return copied
-
     def for_request(self, number: int) -> "SamplingParams":
         """A copy with a seed of its own. Requests that share a seed also share their noise."""
-        return self if self.seed is None else replace(self, seed=self.seed * 2**32 + number)
+        if self.seed is None:
+            return self
+        own = copy(self)
+        own.seed = self.seed * 2**32 + number
+        return own
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
@@ -94,3 +94,9 @@ class SamplingParams:
     @property
     def truncates(self) -> bool:
         return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+
+
+def is_left_out(params: SamplingParams, name: str) -> bool:
+    """Whether the caller neither gave a field nor changed it, so that a target's generation config may."""
+    given = getattr(params, "_given", ())  # a released version's pickles lack it
+    return name not in given and getattr(params, name) == getattr(SamplingParams, name)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from specdec.errors import SpecdecError, first_line, require, require_choice
-from specdec.sampling.params import SamplingParams, is_default
+from specdec.sampling.params import SamplingParams, is_left_out
 from specdec.sampling.rules import Rules
 from specdec.targets.config import TargetConfig
 
@@ -67,7 +67,7 @@ class Generation:
 
     def fill(self, params: SamplingParams) -> SamplingParams:
         """A copy, with the target's value for each field that its maker left out."""
-        left_out = {name: value for name, value in self.defaults.items() if is_default(getattr(params, name))}
+        left_out = {name: value for name, value in self.defaults.items() if is_left_out(params, name)}
         return replace(params, **left_out)
 
 

@@ -107,12 +107,12 @@ def test_what_the_caller_sets_wins_even_at_our_default(configured, plain):
     folder = configured(repetition_penalty=1.6, max_new_tokens=5, do_sample=True, temperature=3.0, top_p=0.9)
     engine = engine_of(folder)
     assert ours(engine, SamplingParams(12, temperature=0.0, repetition_penalty=1.0)) == plain
-    greedy = replace(SamplingParams(), temperature=0.0).for_request(1)
+    greedy = SamplingParams(temperature=0.0, seed=0).for_request(1)
     assert ours(engine, greedy) == theirs(folder, do_sample=False, max_new_tokens=5)
     spelled_out = SamplingParams(5, temperature=3.0, top_p=0.9, top_k=50, repetition_penalty=1.6, seed=1)
     assert engine.target.frontend.generation.fill(SamplingParams(seed=1)) == spelled_out
     assert engine.target.frontend.generation.fill(deepcopy(SamplingParams(seed=1))) == spelled_out
-    assert yaml.safe_load(yaml.safe_dump(asdict(SamplingParams()))) == vars(SamplingParams())
+    assert yaml.safe_load(yaml.safe_dump(vars(SamplingParams()))) == asdict(SamplingParams())
 
 
 def test_ignored_it_is_named_in_one_line(configured, plain, caplog):
