@@ -97,6 +97,8 @@ def find_cautions(checkpoint: DrafterCheckpoint, target: Frontend, layout: str) 
             "speculators counts a window from the anchor and not from each slot, so its logits differ "
             f"once the context and the block pass {config.sliding_window} tokens."
         )
+    if layout == "speculators" and config.unknown:
+        cautions.append(f"This layout has no place for {', '.join(config.unknown)} from its dflash_config.")
     return cautions
 
 

@@ -54,7 +54,6 @@ def take_vocabulary(tensors: dict[str, Tensor], size: int, name: str | Path) -> 
 def check_expressible(config: DFlashConfig, name: object) -> None:
     fix = "which the speculators layout cannot hold: use export.layout=dflash."
     require(not (config.is_causal and FULL in config.layer_types), f"{name} has causal full layers, {fix}")
-    require(not config.unknown, f"{name} has {', '.join(config.unknown)} in its dflash_config, {fix}")
     for key in SCALE_KEYS:
         neutral = (None, 0) if key == "final_logit_softcapping" else (None, 1)
         require(getattr(config, key) in neutral, f"{name} has {key}, {fix}")

@@ -12,6 +12,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from specdec.data.samples import file_digest
 from specdec.errors import require, require_choice
 from specdec.evaluation.drafts_bench import DraftsSettings, compare_drafts
 from specdec.evaluation.engine_bench import StandardSettings, time_decoding, time_ladder
@@ -25,7 +26,7 @@ from specdec.keys import PathText
 from specdec.server.bench import ServerBenchSettings, compare_with_engine
 from specdec.storage.claim import claimed
 from specdec.storage.files import write_json
-from specdec.storage.journal import Stages
+from specdec.storage.journal import Stages, compute_anew
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +78,7 @@ SUITES = {
     "gemms": Suite("The 4B body's GEMMs, microseconds", True, lambda own, device: time_gemms(own.quantized, device)),
     "fusions": Suite("Fused rounding, microseconds", True, lambda own, device: time_fusions(own.quantized, device)),
 }
+READ_MODELS = ("server", "drafts")  # never recalled, since their weights and data may have changed
 
 
 def bench(settings: BenchSettings) -> None:
@@ -88,12 +90,15 @@ def bench(settings: BenchSettings) -> None:
         log.warning(notice)
     results = {}
     about = {"device": describe_device(device), "torch": torch.__version__, "settings": asdict(settings)}
+    folders = (Path(settings.standard.shape), Path(settings.training.shape))
+    shapes = [file_digest(file) for folder in folders for file in sorted(folder.glob("*.json"))]
     with claimed(settings.out, path.name), torch.no_grad(), torch.cuda.device(device if on_gpu else -1):
-        stages = Stages(path.with_name("bench.partial.jsonl"), about, overwrite=True)
+        stages = Stages(path.with_name("bench.partial.jsonl"), about | {"shapes": shapes}, overwrite=True)
         for name in settings.suites:
             if name not in skipped:
                 torch.manual_seed(settings.seed)
-                results[name] = stages.recall(name, partial(SUITES[name].run, settings, device))
+                recall = compute_anew if name in READ_MODELS else stages.recall
+                results[name] = recall(name, partial(SUITES[name].run, settings, device))
                 print_rows(SUITES[name].title, results[name])
                 # After each suite, so that one that fails loses none of the others.
                 write_json(path, {"format_version": FORMAT_VERSION, **about, "skipped": skipped, "suites": results})

@@ -9,12 +9,12 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from specdec.data.samples import Sample
+from specdec.data.samples import Sample, file_digest
 from specdec.engine.engine import Engine
 from specdec.errors import SpecdecError, require
 from specdec.evaluation.evaluate import describe_output
 from specdec.jobs.job import Job
-from specdec.jobs.resuming import drafting_settings, output_settings
+from specdec.jobs.resuming import drafting_settings, names_fingerprint, output_settings
 from specdec.progress import progress_bar
 from specdec.sampling.params import SamplingParams
 from specdec.storage.files import replacing_file, write_text, writing
@@ -24,6 +24,7 @@ from specdec.targets.frontend import EncodedPrompt
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+HEADER_WITHOUT_SETTINGS = b'{"format_version": 1}\n'  # as 0.1.0 wrote it
 
 
 @dataclass
@@ -55,15 +56,20 @@ class Generations:
     """
 
     def __init__(self, job: Job) -> None:
-        """Only reads, and refuses to replace what other settings left."""
+        """Refuses to replace what other settings left."""
         self.job, self.path, self.pages = job, job.out / "generations.jsonl", job.out / "pages"
         made_with, overwrite = output_settings(job, job.samples), job.settings.overwrite
-        header = {"format_version": FORMAT_VERSION, "made_with": made_with}
+        header = {"format_version": FORMAT_VERSION, "made_with": made_with} | names_fingerprint(job.samples)
         self.header = json.dumps(header | {"drafted_with": drafting_settings(job, job.settings.drafter.path)}) + "\n"
         self.is_complete = self.path.exists() and not overwrite
         if self.is_complete and next(whole_lines(self.path), None) != self.header.encode():
             raise SpecdecError(f"{self.path} exists: choose another out=, or overwrite=true.")
-        self.journal = Journal(job.out / "generations.jsonl.partial", Generation, made_with, overwrite)
+        unfinished = job.out / "generations.jsonl.partial"
+        if unfinished.is_file() and next(whole_lines(unfinished), None) == HEADER_WITHOUT_SETTINGS:
+            with writing(unfinished):
+                kept = unfinished.rename(job.out / f"generations.{file_digest(unfinished)[:8]}.jsonl")
+            log.warning("%s does not name its settings, so decoding starts anew. It is kept as %s.", unfinished, kept)
+        self.journal = Journal(unfinished, Generation, made_with, overwrite)
 
     def write(self, engine: Engine) -> None:
         if self.journal:

@@ -82,6 +82,8 @@ def sglang(config: DFlashConfig, target: TargetConfig, layout: str, target_name:
         return Launch(None, "No line for SGLang: it does not read this layout. Use export.layout=dflash.")
     if config.input_embedding_scale not in (None, 1):
         return Launch(None, "No line for SGLang: it ignores the drafter's input_embedding_scale.")
+    if target.layers - 1 in config.target_layer_ids:
+        return Launch(None, "No line for SGLang: it does not give a drafter the target's last layer.")
     line = ["python", "-m", "sglang.launch_server", "--model-path", target_name, "--speculative-algorithm", "DFLASH"]
     # vLLM counts the drafts, and SGLang the anchor too.
     line += ["--speculative-draft-model-path", drafter_name, "--speculative-num-draft-tokens", str(config.block_size)]

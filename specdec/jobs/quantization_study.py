@@ -158,8 +158,8 @@ class Study:
         require(count <= len(upgrades), f"The head and the named layers alone exceed quant.max_kl={max_kl}: raise it.")
         return formats_of(spend(options, upgrades[:count]))
 
-    def describe(self, formats: dict[str, str]) -> dict[str, Any]:
-        """The content of quantization.json."""
+    def describe(self, formats: dict[str, str], compared_with: str) -> dict[str, Any]:
+        """The content of quantization.json. `compared_with` is a hash of the drafter and the engine's settings."""
         sets = {"calibration": self.calibration_set, "held_out": self.final_judge.transcripts}
         sets |= {"sensitivity": self.judge.transcripts} if self.kl else {}
         layers = [
@@ -185,7 +185,7 @@ class Study:
             **self.size_of(formats),
             "layers": layers,
             "curve": self.curve() if self.settings.compare else [],
-            "comparisons": self.comparisons(formats),
+            "comparisons": self.comparisons(formats, compared_with),
         }
 
     def size_of(self, formats: Formats) -> dict[str, Any]:
@@ -203,9 +203,10 @@ class Study:
     def fidelity(self, formats: dict[str, str]) -> dict[str, float]:
         return asdict(self.calibration.fidelity(formats | self.head, self.final_judge))
 
-    def comparisons(self, formats: dict[str, str]) -> list[dict[str, Any]]:
+    def comparisons(self, formats: dict[str, str], compared_with: str) -> list[dict[str, Any]]:
         def compare(name: str, *arguments: Any, **options: Any) -> dict[str, Any]:
-            return self.stages.recall(f"comparison {name}", partial(self.compare, name, *arguments, **options))
+            stage = f"comparison {name} with {compared_with}"
+            return self.stages.recall(stage, partial(self.compare, name, *arguments, **options))
 
         rows = [compare("result", formats)]
         if "nvfp4" in (formats | self.head).values():

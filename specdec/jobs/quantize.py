@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
+from specdec.data.samples import digest
 from specdec.errors import require
 from specdec.evaluation.transcripts import remembering_images
 from specdec.jobs.bench import print_rows
 from specdec.jobs.job import Job
 from specdec.jobs.quantization_study import QuantSettings, Study
-from specdec.jobs.resuming import drafting_settings, output_settings
+from specdec.jobs.resuming import drafting_settings, execution_settings, output_settings
 from specdec.jobs.settings import Settings
 from specdec.quant.writing import write_checkpoint
 from specdec.storage.claim import claimed
@@ -41,29 +42,30 @@ def quantize(settings: QuantizeSettings) -> None:
         originals = filter(None, (config.folder, config.adapter))
         is_inside = any(original.resolve().is_relative_to(folder.resolve()) for original in originals)
         require(not is_inside, f"{folder} is the original: choose another out=.")
-        made_with, may_replace = quantization_settings(job, settings.quant), settings.overwrite
-        if not may_replace and folder.exists() and path.exists() and read_json(path).get("made_with") == made_with:
+        made_with, compared_with = quantization_settings(job, settings.quant)
+        record = {"made_with": made_with, "compared_with": compared_with}
+        if not settings.overwrite and folder.exists() and path.exists() and record.items() <= read_json(path).items():
             log.info("%s is complete already, with these settings. overwrite=true makes it again.", folder)
             return
         stages = Stages(job.out / UNFINISHED / "stages.jsonl", made_with, settings.overwrite)
         for made in (folder, path) if "checkpoint" not in stages else ():
-            require(may_replace or not made.exists(), f"{made} exists: choose another out=, or overwrite=true.")
-        result = write_quantized(job, settings.quant, stages)
-        write_json(path, {"format_version": FORMAT_VERSION, "target": config.name, **result, "made_with": made_with})
+            require(settings.overwrite or not made.exists(), f"{made} exists: choose another out=, or overwrite=true.")
+        result = write_quantized(job, settings.quant, stages, digest(compared_with))
+        write_json(path, {"format_version": FORMAT_VERSION, "target": config.name, **result, **record})
         with writing(job.out / UNFINISHED):
             remove(job.out / UNFINISHED)
     print_rows("On held-out responses", summary_rows(result["comparisons"]))
     log.info("Use it as target.path=%s. Details: %s", folder, path)
 
 
-def quantization_settings(job: Job, quant: QuantSettings) -> dict[str, Any]:
-    """As they read back from JSON."""
+def quantization_settings(job: Job, quant: QuantSettings) -> list[dict[str, Any]]:
+    """What the checkpoint depends on, and what only its comparisons do, as they read back from JSON."""
     own = {"quant": asdict(quant), "seed": job.settings.seed, "evaluate": {"prompts": job.settings.evaluate.prompts}}
     drafting = drafting_settings(job, job.settings.drafter.path) if quant.decode else {}
-    return json.loads(json.dumps(own | output_settings(job, job.samples) | drafting))
+    return json.loads(json.dumps([own | output_settings(job, job.samples), drafting | execution_settings(job)]))
 
 
-def write_quantized(job: Job, quant: QuantSettings, stages: Stages) -> dict[str, Any]:
+def write_quantized(job: Job, quant: QuantSettings, stages: Stages, compared_with: str) -> dict[str, Any]:
     """Returns what was measured, which takes longer than the checkpoint and so comes after it."""
     config, study = job.frontend.config, Study(job, quant, stages)
     with (
@@ -84,7 +86,7 @@ def write_quantized(job: Job, quant: QuantSettings, stages: Stages) -> dict[str,
             stages.append(Stage("checkpoint", None))  # from here on, target/ is this run's to replace
             with writing(stale := job.out / "quantization.json"):
                 stale.unlink(missing_ok=True)
-        return study.describe(formats)
+        return study.describe(formats, compared_with)
 
 
 def summary_rows(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:

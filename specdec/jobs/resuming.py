@@ -42,15 +42,23 @@ def drafting_settings(job: Job, path: str | Path | None) -> dict[str, Any]:
     return {"drafter": drafter, "drafter_fingerprint": identity, "hints": job.settings.hints}
 
 
+def execution_settings(job: Job) -> dict[str, Any]:
+    """Where and how the engine runs, which a measurement depends on."""
+    engine = asdict(job.settings.engine)
+    return {"device": describe_device(job.device), "backend": job.settings.target.backend, "engine": engine}
+
+
+def names_fingerprint(samples: Sequence[Sample]) -> dict[str, str]:
+    """For results that name their samples. An id stays the same when its file is renamed."""
+    return {"names_fingerprint": digest([sample.name for sample in samples])}
+
+
 def evaluation_settings(
     job: Job, encoded: Sequence[tuple[Sample, EncodedPrompt]], path: str | Path | None
 ) -> dict[str, Any]:
-    """With all that timings depend on, and the names that the stored results use."""
-    timing: dict[str, Any] = {"device": describe_device(job.device), "backend": job.settings.target.backend}
-    timing |= {"engine": asdict(job.settings.engine), "evaluate": asdict(job.settings.evaluate)}
     samples = [sample for sample, _ in encoded]
-    names = {"names_fingerprint": digest([sample.name for sample in samples])}
-    return output_settings(job, samples) | names | drafting_settings(job, path) | timing
+    measuring = drafting_settings(job, path) | execution_settings(job) | {"evaluate": asdict(job.settings.evaluate)}
+    return output_settings(job, samples) | names_fingerprint(samples) | measuring
 
 
 def model_fingerprint(name: str | Path, *folders: Path | None) -> str:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 
@@ -24,6 +24,7 @@ def claimed(out: str | Path, *outputs: str) -> Iterator[None]:
     with ExitStack() as on_exit:
         with writing(out):
             require(out.is_dir() or not out.exists(), f"{out} is a file, where a folder belongs: choose another out=.")
+            new_folders = [folder for folder in (out, *out.parents) if not folder.exists()]
             out.mkdir(parents=True, exist_ok=True)
             try_writing(out)
             try:
@@ -32,6 +33,8 @@ def claimed(out: str | Path, *outputs: str) -> Iterator[None]:
                 raise SpecdecError(
                     f"{out} is in use by another specdec command: wait until that ends, or choose another out=."
                 ) from None
+        if new_folders:
+            on_exit.callback(remove_unused, new_folders)
         for name in outputs:
             check_output(out / name, is_folder=name.endswith("/"))
         try:
@@ -40,6 +43,15 @@ def claimed(out: str | Path, *outputs: str) -> Iterator[None]:
             if error.errno not in NO_ROOM:
                 raise
             raise write_failure(error.filename or f"a temporary file for {out}", error) from error
+
+
+def remove_unused(folders: list[Path]) -> None:
+    """`folders` are a held `out` and its new parents. filelock never grants a lock on a file that has been unlinked."""
+    with suppress(OSError):
+        if [path.name for path in folders[0].iterdir()] == [LOCK_FILE]:
+            (folders[0] / LOCK_FILE).unlink()
+            for folder in folders:
+                folder.rmdir()
 
 
 def check_output(path: Path, is_folder: bool) -> None:

@@ -109,6 +109,8 @@ def replacing_folder(folder: Path) -> Iterator[Path]:
             partial.rename(folder)
             remove(old)
     finally:
+        if os.path.lexists(old) and not os.path.lexists(folder):  # stopped between the two renames
+            old.rename(folder)
         shutil.rmtree(partial, ignore_errors=True)
 
 

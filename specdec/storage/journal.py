@@ -106,6 +106,11 @@ class Stages(Journal[Stage]):
         if self:
             log.info("Going on from the finished work in %s. Delete that file to start anew.", path)
 
+    def difference_from(self, header: dict[str, Any]) -> str | None:
+        """A key that only one side has counts too, since settings such as drafter.options take any keys."""
+        is_same = json.dumps(header.get("made_with")) == json.dumps(self.made_with)
+        return super().difference_from(header) or (None if is_same else "other settings")
+
     def recall(self, name: str, compute: Callable[[], Any]) -> Any:
         """What `compute` gave or gives, always as it reads back from JSON."""
         if name not in self:

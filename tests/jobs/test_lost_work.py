@@ -1,14 +1,16 @@
 """Commands that are interrupted, that meet in one folder, or that cannot write."""
 
 import errno
+import fcntl
 import hashlib
 import json
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
@@ -21,11 +23,12 @@ from specdec import Engine, SpecdecError, cli
 from specdec.drafters.checkpoint import DrafterCheckpoint
 from specdec.evaluation import calibration, evaluate
 from specdec.evaluation.fidelity import Judge
-from specdec.jobs import bench
+from specdec.evaluation.shapes import shape_folder
+from specdec.jobs import bench, quantize
 from specdec.jobs.commands import claimed_for_ranks
 from specdec.storage.claim import claimed
-from specdec.storage.files import first_difference, replacing_folder, write_json
-from specdec.storage.journal import Journal
+from specdec.storage.files import first_difference, read_json, replacing_folder, write_json
+from specdec.storage.journal import Journal, Stages
 
 SAMPLED = ["sampling.temperature=1", "sampling.max_tokens=6", "engine.max_batch=2"]
 QUANT = ["quant.calibration_prompts=2", "quant.sensitivity_prompts=1", "sampling.max_tokens=4", "quant.compare=false"]
@@ -81,8 +84,8 @@ def contents(folder="out"):
 def test_a_second_writer_is_refused(command, name):
     with claimed("out"):
         status, _, stderr = command(name, "overwrite=true")
+        assert list(contents()) == [Path(".specdec.lock")]
     assert (status, stderr.count("\n")) == (2, 1) and "out is in use" in stderr
-    assert list(contents()) == [Path(".specdec.lock")]
 
 
 def test_commands_that_only_read_need_no_claim(command, small_target):
@@ -155,10 +158,86 @@ def test_generate_never_mixes_in_what_was_made_otherwise(command):
     assert "data_fingerprint" in fault()
     assert command("generate", *SAMPLED, "overwrite=true")[0] == command("generate", *SAMPLED, "out=new")[0] == 0
     assert contents() == contents("new")
+    assert "exists" in command("generate", *SAMPLED, f"data.path={Path('prompts.txt').rename('renamed.txt')}")[2]
 
-    Path("new/generations.jsonl").unlink()
-    Path("new/generations.jsonl.partial").write_text('{"format_version": 1}\n{"name": "prompts.txt:1"}\n')
-    assert "unknown settings" in command("generate", "out=new")[2]
+
+def test_rows_that_name_no_settings_are_kept_aside(command):
+    old = b'{"format_version": 1}\n{"name": "other.txt:1"}\n'
+    Path("out").mkdir()
+    Path("out/generations.jsonl.partial").write_bytes(old)
+    status, _, stderr = command("generate", *SAMPLED)
+    assert status == 0 and "starts anew" in stderr and old in contents().values()
+    assert [row["name"] for row in rows("out/generations.jsonl")] == [f"prompts.txt:{line}" for line in range(1, 7)]
+
+
+def test_bad_input_leaves_no_new_folder(command):
+    Path("mine").mkdir()
+    for out in ("mine/runs/first", "mine"):
+        assert command("generate", "data.path=missing.txt", f"out={out}")[0] == 2
+        assert Path("mine").is_dir() and not Path("mine/runs").exists()
+
+
+def test_a_lock_file_that_was_removed_meanwhile_lets_no_second_writer_in(tmp_path):
+    flock = fcntl.flock
+    with ExitStack() as failing, ExitStack() as third:
+
+        def late(descriptor, operation):  # the second writer has opened the first one's file
+            with patch.object(fcntl, "flock", flock):
+                failing.close()
+                third.enter_context(claimed(tmp_path / "out"))
+            fcntl.flock = flock
+            flock(descriptor, operation)
+
+        failing.enter_context(claimed(tmp_path / "out"))
+        with patch.object(fcntl, "flock", late), pytest.raises(SpecdecError, match="in use"), claimed(tmp_path / "out"):
+            pass
+
+
+def test_a_folder_comes_back_if_its_replacement_is_stopped_halfway(tmp_path):
+    (folder := tmp_path / "drafter").mkdir()
+    (folder / "weights").write_text("old")
+    rename = Path.rename
+
+    def stopped(path, target):
+        if path.suffix == ".partial":
+            raise KeyboardInterrupt
+        return rename(path, target)
+
+    with patch.object(Path, "rename", stopped), pytest.raises(KeyboardInterrupt), replacing_folder(folder):
+        pass
+    assert contents(tmp_path) == {Path("drafter/weights"): b"old"}
+
+
+@pytest.mark.parametrize(("before", "after"), [({}, {"longest": 2}), ({"longest": 2}, {})])
+def test_stages_are_not_recalled_once_an_option_has_come_or_gone(tmp_path, before, after):
+    def recall(options, result):
+        return Stages(tmp_path / "stages.jsonl", {"options": options}, overwrite=True).recall("pass", lambda: result)
+
+    assert [recall(before, 1), recall(before, 2), recall(after, 3)] == [1, 1, 3]
+
+
+def test_quantize_repeats_only_its_comparisons_for_another_drafter(command):
+    keys = [*QUANT, "quant=fp8", "quant.decode=true"]
+    keys += ["drafter=custom", "drafter.code=specdec.drafters.ngram:NgramDrafter"]
+    with patch.object(quantize, "write_json", side_effect=KeyboardInterrupt):
+        assert command("quantize", *keys)[0] == 130
+    with counting(calibration, "round_calibrated") as fit, counting(Judge, "measure") as measure:
+        assert command("quantize", *keys)[0] == 0
+    assert (fit.call_count, measure.call_count) == (0, 1)
+
+
+@pytest.mark.parametrize("first", ["drafts", "decode"])
+def test_bench_recalls_no_suite_whose_files_may_have_changed(tmp_path, monkeypatch, first):
+    ran, keys = [], [f"out={tmp_path}/out", "device=cpu", f"suites=[{first},memory]"]
+    keys += [f"standard.shape={tmp_path}"] if first == "decode" else []
+    monkeypatch.setattr(bench.SUITES[first], "run", lambda *_: ran.append(first) or [{"run": len(ran)}])
+    shutil.copytree(shape_folder("qwen3.5-4b"), tmp_path, dirs_exist_ok=True)
+    for epsilon in (1e-5, 1e-6):
+        write_json(tmp_path / "drafter.json", read_json(tmp_path / "drafter.json") | {"rms_norm_eps": epsilon})
+        monkeypatch.setattr(sys, "argv", ["specdec", "bench", *keys])
+        with interrupted_at(lambda _, stage: stage.id == "memory"):
+            assert cli.main() == 130
+    assert len(ran) == 2
 
 
 def test_a_stored_fingerprint_of_no_files_tells_no_models_apart():

@@ -135,6 +135,7 @@ def test_masks_that_differ_and_a_trained_mask_embedding_are_refused(plain, tmp_p
         ("gemma2", {}, None, False, "would scale"),
         ("gpt_neox", {}, None, False, "does not find"),
         ("llama", {"input_embedding_scale": 2.0}, None, False, "input_embedding_scale"),
+        ("llama", {"target_layer_ids": (0, 2)}, "own", False, "last layer"),
     ],
 )
 def test_only_lines_that_can_work_are_given(plain, small_target, family, changes, vllm, sglang, words):
@@ -166,6 +167,8 @@ def test_an_export_has_the_targets_type_and_keeps_unknown_keys(command, plain):
     assert raw["dtype"] == "bfloat16" and raw["dflash_config"]["num_anchors"] == 512
     expected = {name: tensor.bfloat16() for name, tensor in plain.tensors.items()}
     torch.testing.assert_close(load_file("out/export/dflash/model.safetensors"), expected, atol=0, rtol=0)
+    assert command("export", *keys, "export.layout=speculators")[0] == 0
+    assert "no place for num_anchors" in Path("out/export/speculators/README.md").read_text()
 
 
 def test_a_target_with_an_adapter_gets_no_line(plain, small_target):
