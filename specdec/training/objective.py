@@ -138,7 +138,7 @@ class Objective(nn.Module):
         if not start.config.is_dflash2:
             tensors |= {name: tensor for name, tensor in self.drafter.state_dict().items() if "_conv." in name}
         load_weights(self.drafter, self.config.shape, tensors, start.name)
-        if start.vocabulary is None:  # it drafts from every token, and goes on doing so
+        if start.vocabulary is None and self.settings.vocabulary != "seen":  # it goes on drafting from every token
             self.vocabulary = None
         self.drafter.fc.weight /= self.channel_scales.flatten()
         if selector and self.settings.codebooks == "free":
