@@ -45,6 +45,7 @@ train:
   selector_weight: 1.0  # of the selector's loss
   codebooks: derived  # the selector's are linear maps of the embeddings, or free
   vocabulary: auto  # the softmax's: seen (in responses), sampled (and some others each step) or full; auto is sampled
+  sample_after: ${by_device:0.5,0}  # the share of the steps for which vocabulary=sampled keeps to the seen tokens
   feature_dropout: 0.0
   features: memory  # memory, online (computed for each batch) or disk
   features_dir: null  # where features=disk caches them; null: features/ in `out`

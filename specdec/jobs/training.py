@@ -69,6 +69,10 @@ def plan_training(job: TrainingJob) -> Plan | None:
     require(drafter.is_dflash, f"drafter={drafter.kind} leaves nothing to train: use drafter=dflash2 or dflash.")
     feature_layers(job)
     require(job.device.type == "cuda" or not settings.train.compile, "train.compile=true needs a GPU: set it to false.")
+    require(
+        not (settings.train.compile and settings.train.sample_after),
+        "train.sample_after changes a step's shapes, which a CUDA graph cannot: set it to 0, or train.compile=false.",
+    )
     if launched_with("DEEPSPEED"):
         zero_config(settings.train)
     if (start := job.given_drafter) and start.config.block_size != drafter.block_size:

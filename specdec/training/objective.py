@@ -51,9 +51,12 @@ class Objective(nn.Module):
                 derived = DerivedSelector.new(self.embedding, config.selector_rank)
                 self.selector = FreeSelector(derived.tensors()) if settings.codebooks == "free" else derived
         self.softmax = Softmax(decoder.lm_head.weight.data, vocabulary, samples=settings.vocabulary == "sampled")
-        self.head = self.softmax.head
         self.selects = config.is_dflash2
         self.context: Callable[[Tensor, Tensor], Tensor] = self.read_features
+
+    @property
+    def head(self) -> Tensor:
+        return self.softmax.head
 
     def compile_parts(self) -> None:
         """Part by part, so that one compilation serves every layer."""

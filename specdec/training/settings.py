@@ -136,6 +136,7 @@ class TrainSettings:
     checkpoint_seconds: float = 300
     validate_every: int | None = None
     validation_prompts: int = 16
+    sample_after: float = 0.0
 
     def __post_init__(self) -> None:
         self.left_to_us = [name for name in PLAIN_OBJECTIVE if getattr(self, name) == "auto"]
@@ -153,7 +154,7 @@ class TrainSettings:
         require_choice("train.dtype", self.dtype, ("fastest", "bfloat16", "float32"))
         for name in ("weight_decay", "selector_weight", "checkpoint_seconds"):
             require(getattr(self, name) >= 0, f"train.{name} is {getattr(self, name)}: give 0 or more.")
-        for name in ("warmup", "cooldown", "feature_dropout"):
+        for name in ("warmup", "cooldown", "feature_dropout", "sample_after"):
             require(0 <= getattr(self, name) <= 1, f"train.{name} is {getattr(self, name)}: give a share from 0 to 1.")
 
     def layers_to_read(self, drafters: Sequence[int], depth: int) -> tuple[int, ...]:

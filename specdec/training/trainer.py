@@ -64,7 +64,10 @@ class Trainer:
         """Figures on the device, valid until the next step. Their sum over the ranks is the step's."""
         self.step += 1
         self.update.rate.fill_(learning_rate(self.step, self.settings))
-        self.objective.softmax.sample(self.step)
+        if self.step > self.settings.sample_after * self.settings.steps:
+            self.objective.softmax.sample(self.step)
+        else:
+            self.objective.softmax.keep_to_seen()
         batches = {lane: next(batches) for lane, batches in self.lanes.items()}
         self.tokens += sum(batch.tokens for batch in batches.values())
         if self.alone:

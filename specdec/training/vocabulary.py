@@ -29,17 +29,24 @@ class Softmax:
         others = np.setdiff1d(np.arange(size), seen) if seen and samples else np.arange(0)
         self.others = torch.from_numpy(np.random.default_rng(0).permutation(others)).to(device)
         own = torch.tensor(seen, device=device) if seen else torch.arange(size, device=device)
-        self.token_of_column = torch.cat([own, self.others[:SAMPLED_TOKENS]])
         self.column_of_token = torch.zeros(size, dtype=torch.int64, device=device)  # of the seen ones: they are labels
         self.column_of_token[own] = torch.arange(len(own), device=device)
-        self.head = full_head[self.token_of_column] if seen else full_head
-        self.offsets: Tensor | None = None  # on the logits, so that a sampled token counts for those left out too
+        self.all_tokens = self.token_of_column = torch.cat([own, self.others[:SAMPLED_TOKENS]])
+        self.all_rows = self.head = full_head[self.all_tokens] if seen else full_head
+        self.all_offsets: Tensor | None = None  # on the logits, so that a sampled token counts for those left out too
         if len(others) > SAMPLED_TOKENS:
-            self.offsets = self.head.new_zeros(len(self.head))
-            self.offsets[self.seen_count :] = math.log(len(others) / SAMPLED_TOKENS)
+            self.all_offsets = self.head.new_zeros(len(self.head))
+            self.all_offsets[self.seen_count :] = math.log(len(others) / SAMPLED_TOKENS)
+        self.offsets = self.all_offsets
+
+    def keep_to_seen(self) -> None:
+        """Until the next `sample`."""
+        self.token_of_column, self.head = self.all_tokens[: self.seen_count], self.all_rows[: self.seen_count]
+        self.offsets = None
 
     def sample(self, step: int) -> None:
         """The others take turns. In place, so that a captured step sees the change."""
+        self.token_of_column, self.head, self.offsets = self.all_tokens, self.all_rows, self.all_offsets
         if self.offsets is not None:
             turns = torch.arange(step * SAMPLED_TOKENS, (step + 1) * SAMPLED_TOKENS, device=self.head.device)
             tokens = self.others[turns % len(self.others)]

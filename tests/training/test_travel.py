@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from runs import weights
+from runs import curve, weights
 
 from specdec.drafters.checkpoint import DrafterCheckpoint
 from specdec.jobs import training_job
@@ -61,6 +61,13 @@ def test_tokens_outside_the_data_win_only_if_never_sampled(few_samples, samples,
         optimizer.step()
         optimizer.zero_grad()
     assert ((hidden @ head.T).argmax(-1) != labels).any() == outscored
+
+
+def test_sampling_begins_after_its_share_of_the_steps(specdec, few_samples):
+    assert (
+        specdec("train", "train.sample_after=0.5")[0] == specdec("train", "train.vocabulary=seen", "out=seen")[0] == 0
+    )
+    assert curve()[:3] == curve("seen")[:3] and curve()[3] > curve("seen")[3]
 
 
 def objective_of(folder):
