@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from specdec.cache.pages import CacheLayout
+from specdec.errors import SpecdecError
 from specdec.ops.batch import Batch
 from specdec.targets.target import Target
 
@@ -69,3 +70,7 @@ class Drafter(ABC):
 
     def commit(self, batch: Batch, kept: Tensor) -> None:  # noqa: B027
         """Of the tokens just observed, the first kept [R] of each row stand."""
+
+    def _quantize(self, target: Target, body: str, head: str) -> None:
+        """After `attach`: round the layers' weights, and a copy of the head. The target keeps its own."""
+        raise SpecdecError("Only DFlash drafters can be quantized: leave their formats at bf16.")

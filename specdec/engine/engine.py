@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 
-from specdec.drafters.checkpoint import DrafterCheckpoint
-from specdec.drafters.dflash_drafter import DFlashDrafter
 from specdec.drafters.interface import Drafter
+from specdec.drafters.methods import read_checkpoint
 from specdec.engine.automatic import Automatic
 from specdec.engine.drafts import CHAIN, NO_DRAFT, Draft
 from specdec.engine.hints import Hints
@@ -54,8 +53,9 @@ class Engine:
         self._scheduler = Scheduler(self._layout, self._layout.window, settings.prefill_tokens)
         self._drafts = drafts = settings.drafts(target.config, drafter)
         self._runner = Runner(target, drafter, self._layout, pauses=len(drafts) > 1)
-        if (formats := (settings.drafter_format, settings.drafter_head_format)) != ("bf16", "bf16"):
-            quantize_drafter(drafter, target, *formats)
+        formats = settings.drafter_format, settings.drafter_head_format
+        if formats != ("bf16", "bf16") and not isinstance(drafter, NoDrafter):
+            drafter._quantize(target, *formats)
         self._launch = (GraphLauncher if self.uses_graphs else EagerLauncher)(self._runner, self.max_batch)
         self._automatic = Automatic(self._launch, drafts) if len(drafts) > 1 else None
         self._hint_tokens, self._hinted_chain = settings.hint_tokens, settings.hinted_chain(target.config, drafter)
@@ -86,9 +86,7 @@ class Engine:
         engine_settings, config = EngineSettings(max_batch, max_len, **settings), read_target_config(target)
         engine_settings.check_drafter(drafter)
         if isinstance(drafter, str | Path):
-            checkpoint = DrafterCheckpoint.read(drafter)
-            checkpoint.config.check_fits(config, drafter)
-            drafter = DFlashDrafter(checkpoint)
+            drafter = read_checkpoint(drafter, config).new_drafter()
         execution = Execution(fuse_quantization, fp4_activations)
         frontend = Frontend(config, generation_config)
         return cls(load_target(frontend, device, dtype, backend, execution), drafter, engine_settings)
@@ -326,13 +324,6 @@ class Engine:
         device = self.target.device
         with torch.inference_mode(), torch.cuda.device(device if device.type == "cuda" else -1):
             yield
-
-
-def quantize_drafter(drafter: Drafter, target: Target, body: str, head: str) -> None:
-    if isinstance(drafter, DFlashDrafter):
-        drafter.quantize(target, body, head)
-    else:
-        require(isinstance(drafter, NoDrafter), "Only DFlash drafters can be quantized: leave their formats at bf16.")
 
 
 def check_drafter(drafter: object, target: Target) -> None:

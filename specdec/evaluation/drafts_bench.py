@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from specdec.data.reading import DEFAULT_PROMPTS, read_samples
-from specdec.drafters.checkpoint import DrafterCheckpoint
-from specdec.drafters.dflash_drafter import DFlashDrafter
+from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
+from specdec.drafters.dflash.drafter import DFlashDrafter
 from specdec.engine.automatic import MOST_TREE_TOKENS
 from specdec.engine.engine import Engine
 from specdec.engine.output import Output
@@ -76,7 +76,7 @@ class Workload:
     def __init__(self, settings: DraftsSettings, device: torch.device) -> None:
         require(settings.drafter, "The suite drafts needs a trained drafter: set drafts.drafter and drafts.target.")
         checkpoint, frontend = (
-            DrafterCheckpoint.read(str(settings.drafter)),
+            DFlashCheckpoint.read(str(settings.drafter)),
             Frontend(read_target_config(settings.target)),
         )
         checkpoint.config.check_fits(frontend.config, str(settings.drafter))
@@ -120,7 +120,7 @@ class Workload:
         ]
 
     def time(
-        self, batch: int, checkpoint: DrafterCheckpoint | None, rounds: int = 0, steps: float = inf, **drafts: Any
+        self, batch: int, checkpoint: DFlashCheckpoint | None, rounds: int = 0, steps: float = inf, **drafts: Any
     ) -> Tally:
         """A new engine, for `rounds` batches or until it has taken the settings' steps, and for `steps` at most."""
         gc.collect()  # the last engine's cache

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from specdec.drafters.dflash_drafter import DFlashDrafter
+from specdec.drafters.dflash.drafter import DFlashDrafter
 from specdec.engine.engine import Engine
 from specdec.engine.output import Output
 from specdec.engine.settings import EngineSettings

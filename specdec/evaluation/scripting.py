@@ -13,8 +13,8 @@ from torch import Tensor
 
 from specdec.cache.hybrid import HybridCache
 from specdec.cache.pages import CacheLayout
-from specdec.drafters.checkpoint import DrafterCheckpoint
-from specdec.drafters.dflash_drafter import DFlashDrafter
+from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
+from specdec.drafters.dflash.drafter import DFlashDrafter
 from specdec.drafters.interface import DraftInput, Proposal
 from specdec.engine.runner import Runner, Step
 from specdec.targets.target import Target
@@ -28,7 +28,7 @@ class ScriptedDFlash(DFlashDrafter):
     schedules: for each request, in the order of admission and over again, the tokens that each step is to keep.
     """
 
-    def __init__(self, checkpoint: DrafterCheckpoint, prompt_tokens: int, schedules: Tensor) -> None:
+    def __init__(self, checkpoint: DFlashCheckpoint, prompt_tokens: int, schedules: Tensor) -> None:
         super().__init__(checkpoint)
         self.schedules, self.anchors_at = schedules, prompt_tokens + schedules.cumsum(1) - schedules
         self.admitted = cycle(range(len(schedules)))

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from specdec.drafters.checkpoint import DrafterCheckpoint
-from specdec.drafters.config import DFLASH2_KEYS, DFlashConfig
-from specdec.drafters.dflash import DFlash
+from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
+from specdec.drafters.dflash.config import DFLASH2_KEYS, DFlashConfig
+from specdec.drafters.dflash.model import DFlash
 from specdec.errors import require
 from specdec.hardware import free_bytes
 from specdec.layers.fusion import split_projections
@@ -63,15 +63,15 @@ def drafter_config(shape: str, kind: str = "dflash2") -> DFlashConfig:
     return config
 
 
-def random_drafter(shape: str, kind: str, device: torch.device, dtype: torch.dtype) -> DrafterCheckpoint:
+def random_drafter(shape: str, kind: str, device: torch.device, dtype: torch.dtype) -> DFlashCheckpoint:
     return random_checkpoint(drafter_config(shape, kind), device, dtype)
 
 
-def random_checkpoint(config: DFlashConfig, device: torch.device, dtype: torch.dtype) -> DrafterCheckpoint:
+def random_checkpoint(config: DFlashConfig, device: torch.device, dtype: torch.dtype) -> DFlashCheckpoint:
     with torch.device("meta"):
         model = DFlash(config, load_ops("reference"))
     tensors = split_projections(randomize(model.to(dtype).to_empty(device=device)), config.shape)
-    return DrafterCheckpoint(config, {name: tensor.cpu() for name, tensor in tensors.items()})
+    return DFlashCheckpoint(config, {name: tensor.cpu() for name, tensor in tensors.items()})
 
 
 def randomize(model: nn.Module) -> dict[str, Tensor]:

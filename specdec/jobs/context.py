@@ -8,7 +8,7 @@ from typing import Any
 
 from specdec.data.documents import PageSample
 from specdec.data.samples import Sample
-from specdec.drafters.checkpoint import drafter_folder
+from specdec.drafters.folders import drafter_folder
 from specdec.engine.settings import EngineSettings
 from specdec.jobs.job import Job
 from specdec.jobs.provenance import Provenance
@@ -25,7 +25,7 @@ def add_context(
     result["settings"] = groups | {"sampling": asdict(job.params), "engine": asdict(engine)}
     result["settings"]["drafter.full_head"] = job.settings.drafter.full_head
     result["settings"] |= {f"drafter.options.{key}": value for key, value in job.settings.drafter.options.items()}
-    is_folder = job.settings.drafter.is_dflash and Path(result["drafter"]).is_dir()
+    is_folder = job.settings.drafter.is_trainable and Path(result["drafter"]).is_dir()
     provenance = Provenance.read(drafter_folder(result["drafter"])) if is_folder else None
     result["trained_with"] = provenance and provenance.made_with
 

@@ -17,7 +17,7 @@ def with_defaults(job: Job, on_gpu: bool) -> Settings:
     chosen = (PLAIN_OBJECTIVE | earlier["train"]) if "train" in earlier else best_objective(job, on_gpu)
     train = replace(train, **{name: chosen[name] for name in train.left_to_us})
     if drafter.block_size is None and (start := job.given_drafter):
-        drafter = replace(drafter, block_size=earlier.get("drafter", {}).get("block_size", start.config.block_size))
+        drafter = replace(drafter, block_size=earlier.get("drafter", {}).get("block_size", start.block_size))
     return replace(job.settings, train=train, drafter=drafter)
 
 

@@ -9,14 +9,13 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from specdec.drafters.checkpoint import DrafterCheckpoint
-from specdec.drafters.dflash_drafter import DFlashDrafter
 from specdec.drafters.interface import Drafter
 from specdec.drafters.ngram import NgramDrafter
+from specdec.drafters.settings import DrafterSettings
 from specdec.drafters.small_model import ModelDrafter
+from specdec.drafters.trainable import Checkpoint
 from specdec.errors import SpecdecError, require
 from specdec.targets.frontend import Frontend
-from specdec.training.settings import DrafterSettings
 
 
 @dataclass
@@ -25,8 +24,8 @@ class DrafterSource:
     new: Callable[[], Drafter]  # each engine needs its own
 
     @classmethod
-    def of(cls, checkpoint: DrafterCheckpoint) -> "DrafterSource":
-        return cls(checkpoint.name, partial(DFlashDrafter, checkpoint))
+    def of(cls, checkpoint: Checkpoint) -> "DrafterSource":
+        return cls(checkpoint.name, checkpoint.new_drafter)
 
 
 def untrained_source(settings: DrafterSettings, target: Frontend) -> DrafterSource:

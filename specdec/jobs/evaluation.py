@@ -7,7 +7,7 @@ from typing import Any
 
 from specdec.data.samples import Sample
 from specdec.data.split import select_samples
-from specdec.drafters.checkpoint import drafter_folder
+from specdec.drafters.folders import drafter_folder
 from specdec.errors import SpecdecError, require
 from specdec.evaluation.evaluate import evaluate
 from specdec.evaluation.summary import print_summary
@@ -42,7 +42,7 @@ def beside_trained(settings: Settings) -> Settings:
 
 def choose_drafter(job: Job) -> tuple[DrafterSource, list[Sample]]:
     """With the prompts to measure it on."""
-    if job.settings.drafter.is_dflash:
+    if job.settings.drafter.is_trainable:
         path = trained_path(job)
         return DrafterSource.of(job.read_drafter(path)), unseen_samples(job, path)
     return untrained_source(job.settings.drafter, job.frontend), unseen_samples(job, None)
@@ -80,7 +80,7 @@ def evaluate_drafter(job: Job, drafter: DrafterSource, samples: list[Sample]) ->
     require(encoded, "None of the prompts to evaluate on could be read: see the lines above.")
     target, settings = job.target(job.decoding_dtype), job.settings.evaluate
     engine = job.engine_for(samples)
-    path = drafter.name if job.settings.drafter.is_dflash else job.settings.drafter.path
+    path = drafter.name if job.settings.drafter.is_trainable else job.settings.drafter.path
     stages = Stages(job.out / "eval.partial.jsonl", evaluation_settings(job, hinted, path), overwrite=True)
     result = evaluate(target, drafter.new, hinted, job.params, engine, settings, stages.recall)
     result = {"target": job.settings.target.path, "drafter": drafter.name} | result

@@ -7,17 +7,18 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from specdec.drafters.checkpoint import DrafterCheckpoint, drafter_folder
-from specdec.drafters.portability import check_tensors, find_cautions, find_faults, portable, served_dtype
-from specdec.drafters.speculators import check_expressible, is_speculators, to_speculators_json
+from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
+from specdec.drafters.dflash.launch_lines import launch_lines
+from specdec.drafters.dflash.model_card import model_card
+from specdec.drafters.dflash.portability import check_tensors, find_cautions, find_faults, portable, served_dtype
+from specdec.drafters.dflash.speculators import check_expressible, is_speculators, to_speculators_json
+from specdec.drafters.folders import drafter_folder
 from specdec.errors import require, require_choice
 from specdec.evaluation.evaluate import evaluate
 from specdec.evaluation.summary import require_lossless
 from specdec.jobs.drafters import DrafterSource
 from specdec.jobs.evaluation import trained_path, unseen_samples
 from specdec.jobs.job import Job
-from specdec.jobs.launch_lines import launch_lines
-from specdec.jobs.model_card import model_card
 from specdec.jobs.provenance import Provenance
 from specdec.jobs.resuming import evaluation_settings
 from specdec.jobs.settings import Settings
@@ -49,11 +50,14 @@ class ExportSettings(Settings):
 
 
 def export(settings: ExportSettings) -> None:
-    require(settings.drafter.is_dflash, f"drafter={settings.drafter.kind} cannot be exported: give a DFlash drafter.")
+    require(
+        settings.drafter.is_trainable, f"drafter={settings.drafter.kind} cannot be exported: give a DFlash drafter."
+    )
     with nullcontext() if settings.export.check else claimed(settings.out, "export/"):
         job = Job(settings)
         path = trained_path(job)
         checkpoint, source = job.read_drafter(path), drafter_folder(path)
+        assert isinstance(checkpoint, DFlashCheckpoint)
         check_tensors(checkpoint)
         if settings.export.check:
             check(job, checkpoint, source)
@@ -61,7 +65,7 @@ def export(settings: ExportSettings) -> None:
             write(job, checkpoint, source, settings.export)
 
 
-def check(job: Job, checkpoint: DrafterCheckpoint, source: Path) -> None:
+def check(job: Job, checkpoint: DFlashCheckpoint, source: Path) -> None:
     layout = "speculators" if is_speculators(read_json(source / "config.json")) else "dflash"
     faults = list(find_faults(source, checkpoint, served_dtype(job.frontend.config)))
     for finding in (*find_cautions(checkpoint, job.frontend, layout), *faults):
@@ -72,7 +76,7 @@ def check(job: Job, checkpoint: DrafterCheckpoint, source: Path) -> None:
     print(f"{source} fits {job.frontend.config.name}, and has none of the known faults.")
 
 
-def write(job: Job, checkpoint: DrafterCheckpoint, source: Path, options: ExportOptions) -> None:
+def write(job: Job, checkpoint: DFlashCheckpoint, source: Path, options: ExportOptions) -> None:
     target, destination = job.frontend.config, job.out / "export" / options.layout
     check_replaceable(destination, job.settings.overwrite)
     exported = portable(checkpoint, target.layers, served_dtype(target))
@@ -90,7 +94,7 @@ def write(job: Job, checkpoint: DrafterCheckpoint, source: Path, options: Export
             write_json(folder / "config.json", to_speculators_json(exported.config, target) | {"dtype": dtype})
         if provenance := Provenance.read(source):
             provenance.save(folder)
-        written = DrafterCheckpoint.read(folder)
+        written = DFlashCheckpoint.read(folder)
         record["measured"] = measure(job, written, checkpoint, source, options.layout) if options.measure else None
         write_json(folder / "export.json", record)
         write_text(folder / "README.md", model_card(exported.config, target, record))
@@ -114,7 +118,7 @@ def check_replaceable(folder: Path, overwrite: bool) -> None:
 
 
 def measure(
-    job: Job, exported: DrafterCheckpoint, original: DrafterCheckpoint, source: Path, layout: str
+    job: Job, exported: DFlashCheckpoint, original: DFlashCheckpoint, source: Path, layout: str
 ) -> dict[str, Any]:
     encoded = list(job.encode(unseen_samples(job, source)))
     require(encoded, "None of the prompts to measure on could be read: see the lines above.")
@@ -126,7 +130,7 @@ def measure(
     made_with = evaluation_settings(job, encoded, source) | {"layout": layout}
     stages = Stages(job.out / UNFINISHED, made_with, overwrite=True)
 
-    def run(checkpoint: DrafterCheckpoint, head: str) -> dict[str, Any]:
+    def run(checkpoint: DFlashCheckpoint, head: str) -> dict[str, Any]:
         def recall(name: str, compute: Callable[[], Any]) -> Any:
             return stages.recall(f"{head} head, {name}", compute)
 

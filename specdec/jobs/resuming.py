@@ -7,7 +7,7 @@ from typing import Any
 from uuid import uuid4
 
 from specdec.data.samples import Sample, digest, file_digest
-from specdec.drafters.checkpoint import drafter_folder
+from specdec.drafters.folders import drafter_folder
 from specdec.hardware import describe_device
 from specdec.jobs.job import Job
 from specdec.storage.hub import fingerprint

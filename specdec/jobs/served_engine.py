@@ -4,9 +4,9 @@ import sys
 from dataclasses import replace
 from typing import Any
 
-from specdec.drafters.checkpoint import DrafterCheckpoint
-from specdec.drafters.dflash_drafter import DFlashDrafter
 from specdec.drafters.interface import Drafter
+from specdec.drafters.methods import read_checkpoint
+from specdec.drafters.settings import DrafterSettings
 from specdec.engine.engine import Engine
 from specdec.engine.settings import EngineSettings
 from specdec.jobs.drafters import untrained_source
@@ -15,7 +15,6 @@ from specdec.server.worker import run_worker
 from specdec.targets.config import read_target_config
 from specdec.targets.frontend import Frontend
 from specdec.targets.target import load_target
-from specdec.training.settings import DrafterSettings
 
 MAX_LEN_WITH_IMAGES = 8192  # a page takes about 1,000 tokens, and a dense one's markup over 3,000 more
 
@@ -38,9 +37,7 @@ def load_drafter(settings: DrafterSettings, frontend: Frontend) -> Drafter | Non
         return untrained_source(settings, frontend).new()
     if settings.kind == "none" or settings.path is None:
         return None
-    checkpoint = DrafterCheckpoint.read(settings.path)
-    checkpoint.config.check_fits(frontend.config, settings.path)
-    return DFlashDrafter(replace(checkpoint, vocabulary=None) if settings.full_head else checkpoint)
+    return read_checkpoint(settings.path, frontend.config, settings.full_head).new_drafter()
 
 
 if __name__ == "__main__":

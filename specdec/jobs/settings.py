@@ -3,12 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from specdec.drafters.settings import DrafterSettings
 from specdec.engine.settings import EngineSettings
 from specdec.errors import require, require_choice, require_positive
 from specdec.evaluation.evaluate import EvaluateSettings
 from specdec.keys import FreeText, PathText
 from specdec.quant.layers import Execution
-from specdec.training.settings import DrafterSettings, TrainSettings
+from specdec.training.settings import TrainSettings
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from specdec.data.samples import digest
-from specdec.drafters.checkpoint import drafter_folder
+from specdec.drafters.folders import drafter_folder
 from specdec.errors import SpecdecError, require
 from specdec.jobs.examples import Responses, gather_examples, open_responses
 from specdec.jobs.provenance import Provenance
@@ -43,9 +43,7 @@ class Plan:
 
 def feature_layers(job: TrainingJob) -> tuple[int, ...]:
     """Those that training reads. This also checks the drafter's settings against the target."""
-    drafter, start, target = job.settings.drafter, job.given_drafter, job.frontend.config
-    config = drafter.config(target, 0) if start is None else drafter.adapt(start.config)
-    return job.settings.train.layers_to_read(config.target_layer_ids, target.layers)
+    return job.settings.train.layers_to_read(job.method.feature_layers, job.frontend.config.layers)
 
 
 def training_settings(job: TrainingJob) -> dict[str, Any]:
@@ -66,7 +64,7 @@ def training_settings(job: TrainingJob) -> dict[str, Any]:
 def plan_training(job: TrainingJob) -> Plan | None:
     """None if the run's folder holds already just what training would make."""
     settings, drafter, folder = job.settings, job.settings.drafter, job.out / "drafter"
-    require(drafter.is_dflash, f"drafter={drafter.kind} leaves nothing to train: use drafter=dflash2 or dflash.")
+    require(drafter.is_trainable, f"drafter={drafter.kind} leaves nothing to train: use drafter=dflash2 or dflash.")
     feature_layers(job)
     require(job.device.type == "cuda" or not settings.train.compile, "train.compile=true needs a GPU: set it to false.")
     require(
@@ -75,8 +73,8 @@ def plan_training(job: TrainingJob) -> Plan | None:
     )
     if launched_with("DEEPSPEED"):
         zero_config(settings.train)
-    if (start := job.given_drafter) and start.config.block_size != drafter.block_size:
-        log.warning("Training goes on with drafter.block_size=%d, not %d.", drafter.block_size, start.config.block_size)
+    if (start := job.given_drafter) and start.block_size != drafter.block_size:
+        log.warning("Training goes on with drafter.block_size=%d, not %d.", drafter.block_size, start.block_size)
     made_with = training_settings(job)
     if folder.exists() and not settings.overwrite:
         if stored := Provenance.read(folder):
@@ -114,7 +112,7 @@ def train_drafter(job: TrainingJob, plan: Plan, tracker: Tracker) -> None:
     if ranks.is_main:
         weights = sum(parameter.numel() for parameter in objective.parameters())
         require_room(job.out, weights * target.dtype.itemsize, "The drafter")
-    trainer = Trainer(objective, examples, settings.seed, ranks, resumed)
+    trainer = Trainer(objective, settings.train, examples, settings.seed, ranks, resumed)
     loop = Loop(trainer, checkpoints, resumed.seconds if resumed else 0.0)
     del resumed
     if trainer.step:

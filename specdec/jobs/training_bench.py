@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 from specdec.data.samples import TextSample
+from specdec.drafters.dflash.objective import DFlashObjective
+from specdec.drafters.trainable import TrainingSetup
 from specdec.engine.settings import EngineSettings
 from specdec.errors import require, require_choice, require_positive
 from specdec.evaluation.shapes import drafter_config, random_target
@@ -17,7 +19,6 @@ from specdec.targets.frontend import EncodedPrompt
 from specdec.targets.target import Target
 from specdec.training.capture import EAGER_STEPS
 from specdec.training.examples import channel_scales
-from specdec.training.objective import Objective
 from specdec.training.online import FeatureReader, OnlineExamples
 from specdec.training.ranks import Ranks
 from specdec.training.responses import Response
@@ -63,6 +64,7 @@ def time_training(settings: TrainingBenchSettings, device: torch.device) -> list
     seconds, tokens = (perf_counter() - start) / settings.steps, trainer.tokens // settings.steps
     require(figures["loss"].isfinite(), f"The loss on {settings.shape} is not finite, so its timing means nothing.")
 
+    assert isinstance(trainer.objective, DFlashObjective)
     flops = sum(matrix_flops(target, trainer.objective, tokens, settings.anchors).values())
     row = {"weights": "random", "tokens": tokens, "anchors": settings.anchors, "milliseconds": seconds * 1e3}
     row |= {"TFLOP": flops / 1e12, "TFLOP/s": flops / seconds / 1e12}
@@ -107,14 +109,15 @@ def new_trainer(target: Target, own: TrainingBenchSettings) -> Trainer:
 
     examples = OnlineExamples(reader, samples, responses, encode)
     scales = channel_scales(examples, (len(config.target_layer_ids), config.shape.hidden), target.device, Ranks())
-    objective = Objective(config, target, settings, None, scales)
+    setup = TrainingSetup(target, settings, config.target_layer_ids, scales, None, config.mask_token_id)
+    objective = DFlashObjective(config, setup)
     for weight in objective.parameters():
         if weight.ndim == 2 and not weight.any():  # a GPU runs faster on zeros
             nn.init.normal_(weight, std=0.1 * weight.shape[1] ** -0.5)
-    return Trainer(objective, examples, 0, Ranks())
+    return Trainer(objective, settings, examples, 0, Ranks())
 
 
-def matrix_flops(target: Target, objective: Objective, tokens: int, anchors: int) -> dict[str, int]:
+def matrix_flops(target: Target, objective: DFlashObjective, tokens: int, anchors: int) -> dict[str, int]:
     """Of the linear layers in a step. Attention, recurrence, the selector and the optimizer count for nothing."""
     config, drafter = objective.config, objective.drafter
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from specdec.data.samples import Sample, digest
 from specdec.data.split import split_samples
+from specdec.drafters.methods import new_method
+from specdec.drafters.trainable import Method
 from specdec.errors import SpecdecError, require
 from specdec.hardware import choose_device
 from specdec.jobs.default_objective import with_defaults
@@ -26,6 +28,10 @@ class TrainingJob(Job):
         console.quiet = not self.ranks.is_main
         super().__init__(settings)
         self.settings = with_defaults(self, self.device.type == "cuda")
+
+    @cached_property
+    def method(self) -> Method:
+        return new_method(self.settings.drafter, self.frontend.config, self.given_drafter)
 
     @cached_property
     def parts(self) -> tuple[list[Sample], list[Sample]]:

@@ -8,26 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from specdec.drafters.trainable import PAST_THE_END, TrainingBatch
 from specdec.hardware import upload
 from specdec.training.examples import Example, Examples
 
-PAST_THE_END = -1
 TOKEN_MULTIPLE = 128
-
-
-@dataclass
-class TrainingBatch:
-    """C context tokens and A blocks of T slots."""
-
-    features: Tensor  # [C, layers, H]
-    scales: Tensor  # [C, layers, 1]
-    positions: Tensor  # [C] each context token's index in its sequence
-    begins: Tensor  # [A] where the block's sequence begins among the C
-    anchors: Tensor  # [A] the anchor's index in its sequence
-    blocks: Tensor  # [A, T] the anchor and the true tokens after it, or PAST_THE_END
-    spans: list[tuple[range, range]]  # per sequence with anchors: its context tokens and its blocks
-    tokens: int  # of the C, those that are no padding
-    filled: np.ndarray  # [T - 1] how many blocks have a true token in each masked slot
 
 
 def pack(

@@ -3,7 +3,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from specdec.training.batches import TrainingBatch
+from specdec.drafters.trainable import TrainingBatch
 
 # These compile the kernels and make the optimizers' state, neither of which can be captured.
 EAGER_STEPS = 2

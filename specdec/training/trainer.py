@@ -1,27 +1,27 @@
 """A drafter in training: its objective, its batches and one step."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import repeat
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from specdec.drafters.checkpoint import DrafterCheckpoint
+from specdec.drafters.losses import batch_weight
+from specdec.drafters.methods import new_method
+from specdec.drafters.settings import DrafterSettings
+from specdec.drafters.trainable import Checkpoint, Objective, TrainingBatch, TrainingSetup
+from specdec.drafters.vocabulary import seen_tokens
 from specdec.errors import require
 from specdec.targets.target import Target
-from specdec.training.batches import Lane, TrainingBatch, idle_batch, training_batches
+from specdec.training.batches import Lane, idle_batch, training_batches
 from specdec.training.capture import CapturedStep
 from specdec.training.checkpoints import TrainingState
 from specdec.training.examples import Examples, channel_scales
-from specdec.training.loss import batch_weight
-from specdec.training.objective import Objective
 from specdec.training.optimizers import learning_rate
 from specdec.training.ranks import Ranks, launched_with
-from specdec.training.settings import DrafterSettings, TrainSettings
+from specdec.training.settings import TrainSettings
 from specdec.training.update import Update
-from specdec.training.vocabulary import seen_tokens
 from specdec.training.zero import ZeroUpdate
 
 
@@ -29,10 +29,15 @@ class Trainer:
     """Step n depends only on the seed, the weights and the moments, so those are all that resuming needs."""
 
     def __init__(
-        self, objective: Objective, examples: Examples, seed: int, ranks: Ranks, resumed: TrainingState | None = None
+        self,
+        objective: Objective,
+        settings: TrainSettings,
+        examples: Examples,
+        seed: int,
+        ranks: Ranks,
+        resumed: TrainingState | None = None,
     ) -> None:
-        self.objective, self.seed, self.ranks = objective, seed, ranks
-        self.settings = settings = objective.settings
+        self.objective, self.settings, self.seed, self.ranks = objective, settings, seed, ranks
         self.device, self.step, self.tokens = objective.head.device, resumed.step if resumed else 0, 0
         self.lane_count = ranks.count * settings.accumulation
         if resumed:
@@ -45,13 +50,12 @@ class Trainer:
             objective.recompute_layers()
 
         sharded = ranks.group is not None and launched_with("DEEPSPEED")
-        self.update = ZeroUpdate(objective) if sharded else Update(objective)
+        self.update = (ZeroUpdate if sharded else Update)(objective, settings)
         self.alone = self.lane_count == 1 and ranks.group is None
         self.whole_step = CapturedStep(self.update, self.device) if settings.compile and self.alone else self.update
 
-        block_size = objective.config.block_size
-        idle = idle_batch((len(objective.layers_read), objective.config.shape.hidden), block_size, self.device)
-        sizes = settings.tokens, settings.anchors, block_size
+        idle = idle_batch((len(objective.layers_read), objective.hidden), objective.block_size, self.device)
+        sizes = settings.tokens, settings.anchors, objective.block_size
         self.lanes: dict[int, Iterator[TrainingBatch]] = {
             index: training_batches(examples, *sizes, seed, self.device, Lane(index, self.lane_count), self.step)
             or repeat(idle)
@@ -93,13 +97,13 @@ class Trainer:
             generator = torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator
             generator.manual_seed(int(np.random.SeedSequence([self.seed, self.step, lane]).generate_state(1)[0]))
 
-    def drafter(self, full_head: bool) -> DrafterCheckpoint | None:
+    def drafter(self, full_head: bool) -> Checkpoint | None:
         """On the main rank. All ranks must call it."""
         with self.update.whole_weights():
             if not self.ranks.is_main:
                 return None
             checkpoint = self.objective.checkpoint(self.objective.head.dtype)
-        return replace(checkpoint, vocabulary=None) if full_head else checkpoint
+        return checkpoint.with_full_head() if full_head else checkpoint
 
 
 @torch.no_grad()
@@ -117,25 +121,22 @@ def new_objective(
     examples: Examples,
     drafter: DrafterSettings,
     settings: TrainSettings,
-    start: DrafterCheckpoint | None = None,
+    start: Checkpoint | None = None,
     ranks: Ranks = Ranks(),  # noqa: B008 - it is frozen
 ) -> Objective:
     """For a new drafter, or one that goes on from the weights of `start`."""
+    method = new_method(drafter, target.config, start)
     own = torch.from_numpy(np.stack([examples.in_responses, examples.anywhere])).int()
     in_responses, anywhere = ranks.sum(own).bool().numpy()
-    if start is not None:
-        start.check_copies(target)
-        in_responses[start.vocabulary or []] = True
-    vocabulary = None if settings.vocabulary == "full" else seen_tokens(in_responses)
-    unused_token = len(anywhere) - 1 - int(anywhere[::-1].argmin())
-    config = drafter.config(target.config, unused_token) if start is None else drafter.adapt(start.config)
-    scales = channel_scales(examples, (len(config.target_layer_ids), config.shape.hidden), target.device, ranks)
-    objective = Objective(config, target, settings, vocabulary, scales)
-    objective.selects &= drafter.selector
-    if start is not None:
-        objective.load(start)
-    # A part that is switched off keeps its first weights, with which it does nothing.
-    idle = ("_conv.",) * (not drafter.convolution) + ("selector.",) * (not drafter.selector)
-    for name, parameter in objective.named_parameters():
-        parameter.requires_grad_(not any(part in name for part in idle))
-    return objective
+    if start is not None and start.vocabulary is not None:
+        in_responses[start.vocabulary] = True
+    feature_shape = len(method.feature_layers), target.config.shape.hidden
+    setup = TrainingSetup(
+        target,
+        settings,
+        layers_read=settings.layers_to_read(method.feature_layers, target.config.layers),
+        channel_scales=channel_scales(examples, feature_shape, target.device, ranks),
+        vocabulary=None if settings.vocabulary == "full" else seen_tokens(in_responses),
+        unused_token=len(anywhere) - 1 - int(anywhere[::-1].argmin()),
+    )
+    return method.objective(setup)

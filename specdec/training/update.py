@@ -7,14 +7,14 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from specdec.training.batches import TrainingBatch
-from specdec.training.objective import Objective
+from specdec.drafters.trainable import Objective, TrainingBatch
 from specdec.training.optimizers import new_optimizers
+from specdec.training.settings import TrainSettings
 
 
 class Update:
-    def __init__(self, objective: Objective) -> None:
-        self.objective, self.settings, self.device = objective, objective.settings, objective.head.device
+    def __init__(self, objective: Objective, settings: TrainSettings) -> None:
+        self.objective, self.settings, self.device = objective, settings, objective.head.device
         self.parameters = {name: p for name, p in objective.named_parameters() if p.requires_grad}
         self.rate = torch.zeros((), device=self.device)  # a tensor, so that a captured step sees it change
         self.optimizers = new_optimizers(self.parameters, self.settings, self.rate)

@@ -9,9 +9,8 @@ import torch
 from accelerate import Accelerator, DeepSpeedPlugin
 from torch import Tensor
 
+from specdec.drafters.trainable import Objective, TrainingBatch
 from specdec.errors import SpecdecError, first_line, require
-from specdec.training.batches import TrainingBatch
-from specdec.training.objective import Objective
 from specdec.training.settings import TrainSettings
 from specdec.training.update import Update
 
@@ -51,8 +50,8 @@ def zero_config(settings: TrainSettings) -> dict[str, Any]:
 
 
 class ZeroUpdate(Update):
-    def __init__(self, objective: Objective) -> None:
-        super().__init__(objective)
+    def __init__(self, objective: Objective, settings: TrainSettings) -> None:
+        super().__init__(objective, settings)
         # ZeRO 2 looks for the moments once, when only the first group has stepped, so all must exist by then.
         (adamw,) = self.optimizers
         for shard in (shard for group in adamw.param_groups for shard in group["params"]):
@@ -69,9 +68,7 @@ class ZeroUpdate(Update):
         accelerator = Accelerator(device_placement=False, mixed_precision="no")
         accelerator.deepspeed_plugin.deepspeed_config.update(zero_config(self.settings))
         unset_hf_deepspeed_config()  # or transformers would shard the next target that it loads
-        # These read their children's weights without calling them, so ZeRO 3 must gather each as a whole.
-        parts = [*self.objective.drafter.layers, *filter(None, [self.objective.selector])]
-        deepspeed.utils.set_z3_leaf_modules(self.objective, list({type(part) for part in parts}))
+        deepspeed.utils.set_z3_leaf_modules(self.objective, list({type(part) for part in self.objective.whole_parts()}))
         return accelerator
 
     def apply(self) -> Tensor:

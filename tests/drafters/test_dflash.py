@@ -12,8 +12,8 @@ from tiny import save_drafter, save_target
 from transformers import AutoModelForCausalLM
 
 from specdec import Engine, SamplingParams, SpecdecError
-from specdec.drafters.checkpoint import DrafterCheckpoint
-from specdec.drafters.dflash_drafter import DFlashDrafter
+from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
+from specdec.drafters.dflash.drafter import DFlashDrafter
 
 CLASSES = {"dflash": dflash.model.DFlashDraftModel, "dflash2": dflash.model.DFlash2DraftModel}
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
@@ -77,7 +77,7 @@ def test_tokens_steps_and_states_equal_the_authors(tmp_path, target, kind, varia
 @pytest.mark.parametrize("kind", CLASSES)
 def test_the_authors_load_what_we_save(tmp_path, target, kind, variant):
     original = save_drafter(tmp_path / "theirs", target, kind, **VARIANTS[variant])
-    DrafterCheckpoint.read(original).save(tmp_path / "ours")
+    DFlashCheckpoint.read(original).save(tmp_path / "ours")
     assert not any(name.endswith("codebook.weight") for name in load_file(tmp_path / "ours/model.safetensors"))
     reference = AutoModelForCausalLM.from_pretrained(target)
     states = []
@@ -92,7 +92,7 @@ def test_the_authors_load_what_we_save(tmp_path, target, kind, variant):
 
 
 def test_a_reduced_vocabulary_is_saved_and_drafted_from(tmp_path, target):
-    checkpoint = DrafterCheckpoint.read(save_drafter(tmp_path / "theirs", target, "dflash2"))
+    checkpoint = DFlashCheckpoint.read(save_drafter(tmp_path / "theirs", target, "dflash2"))
     whole = Engine.from_pretrained(target, DFlashDrafter(checkpoint), "cpu").generate(PROMPTS, PARAMS)
     for vocabulary in ([4, 1], [5, 3, 1, 0, 2, 4]):
         replace(checkpoint, vocabulary=vocabulary).save(tmp_path / "ours")
@@ -101,18 +101,18 @@ def test_a_reduced_vocabulary_is_saved_and_drafted_from(tmp_path, target):
         assert {token for output in outputs for token in output.refused_ids} <= {None, *vocabulary}
     assert [output.refused_ids for output in outputs] == [output.refused_ids for output in whole]
     checkpoint.save(tmp_path / "ours")
-    assert DrafterCheckpoint.read(tmp_path / "ours").vocabulary is None
+    assert DFlashCheckpoint.read(tmp_path / "ours").vocabulary is None
 
 
 def test_keys_at_the_top_level_are_read_too(tmp_path, target):
     folder = save_drafter(tmp_path, target, rope_parameters={"rope_type": "default", "rope_theta": 77.0})
-    expected, raw = DrafterCheckpoint.read(folder).config, json.loads((folder / "config.json").read_text())
+    expected, raw = DFlashCheckpoint.read(folder).config, json.loads((folder / "config.json").read_text())
     raw |= {
         "block_size": raw["dflash_config"].pop("block_size"),
         "rope_theta": raw.pop("rope_parameters")["rope_theta"],
     }
     (folder / "config.json").write_text(json.dumps(raw))
-    assert DrafterCheckpoint.read(folder).config == expected
+    assert DFlashCheckpoint.read(folder).config == expected
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from tiny import save_drafter, save_target
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from specdec import Engine, SamplingParams
-from specdec.drafters.checkpoint import DrafterCheckpoint
-from specdec.drafters.dflash_drafter import DFlashDrafter
+from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
+from specdec.drafters.dflash.drafter import DFlashDrafter
 from specdec.engine.drafts import CHAIN, NO_DRAFT, tree_of
 from specdec.ops.table import Ops, load_ops
 from specdec.sampling.sampler import Mode
@@ -66,7 +66,7 @@ def test_between_its_ops_a_step_never_reads_the_device(tmp_path, folder, kind, d
 
     ops = Ops("reference", *(unwatched(getattr(load_ops("reference"), field.name)) for field in fields(Ops)[1:]))
     monkeypatch.setattr("specdec.targets.target.choose_ops", lambda *_: ops)
-    checkpoint = replace(DrafterCheckpoint.read(save_drafter(tmp_path, folder, kind)), vocabulary=list(range(30)))
+    checkpoint = replace(DFlashCheckpoint.read(save_drafter(tmp_path, folder, kind)), vocabulary=list(range(30)))
     runner = Engine.from_pretrained(folder, DFlashDrafter(checkpoint), "cpu", draft="auto")._runner
     slots = torch.full((2,), runner.state.padding_slot)
     with HostReads() as reads:

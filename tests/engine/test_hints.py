@@ -9,8 +9,8 @@ from tiny import ScriptedDrafter, save_drafter, save_target
 from tiny_hybrid import FULL, LINEAR, save_hybrid
 
 from specdec import Engine, SamplingParams, SpecdecError
-from specdec.drafters.checkpoint import DrafterCheckpoint
-from specdec.drafters.dflash_drafter import DFlashDrafter
+from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
+from specdec.drafters.dflash.drafter import DFlashDrafter
 from specdec.engine.chooser import Chooser
 from specdec.engine.settings import EngineSettings
 from specdec.targets.target import load_target
@@ -30,7 +30,7 @@ def models(tmp_path_factory):
         else:
             save_target(folder, "qwen2", tokenizer=True)
         target = load_target(folder, device, "float32")
-        checkpoint = DrafterCheckpoint.read(save_drafter(folder / "drafter", folder, "dflash2", block_size=8))
+        checkpoint = DFlashCheckpoint.read(save_drafter(folder / "drafter", folder, "dflash2", block_size=8))
         answers = Engine(target, None, EngineSettings(**SIZES)).generate(PROMPTS, PARAMS)
         return SimpleNamespace(target=target, checkpoint=checkpoint, answers=answers)
 

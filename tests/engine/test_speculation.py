@@ -9,8 +9,8 @@ import torch
 from tiny import BranchingDrafter, ScriptedDrafter
 
 from specdec import Drafter, Proposal, SamplingParams, SpecdecError
-from specdec.drafters.checkpoint import DrafterCheckpoint
-from specdec.drafters.dflash_drafter import DFlashDrafter
+from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
+from specdec.drafters.dflash.drafter import DFlashDrafter
 from specdec.ops.batch import locate
 
 PROMPTS = [Random(n).choices(range(256), k=n) for n in (1, 2, 3, 19)]
@@ -58,7 +58,7 @@ def test_a_step_without_a_draft_follows_a_long_one(build):
 
 def test_a_new_request_inherits_nothing(build, drafter_folder):
     def fresh(**settings):
-        return build(DFlashDrafter(DrafterCheckpoint.read(drafter_folder)), max_len=96, **settings)
+        return build(DFlashDrafter(DFlashCheckpoint.read(drafter_folder)), max_len=96, **settings)
 
     params = replace(SAMPLED, max_tokens=20, presence_penalty=0.5)
     answers = fresh().generate(PROMPTS, params)
@@ -88,7 +88,7 @@ def test_the_context_limit_ends_a_request_and_spares_its_neighbour(build, drafte
     prompts = [Random(n).choices(range(256), k=n) for n in range(limit - 5, limit)]
     *answers, beside = build().generate([*prompts, [5]], GREEDY)
     scripted = ScriptedDrafter([*answers, beside], [3, 1])
-    drafter = scripted if kind == "scripted" else DFlashDrafter(DrafterCheckpoint.read(drafter_folder))
+    drafter = scripted if kind == "scripted" else DFlashDrafter(DFlashCheckpoint.read(drafter_folder))
     engine = build(drafter, max_len=limit, max_batch=2)
     for prompt, answer in zip(prompts, answers):
         output, neighbour = engine.generate([prompt, [5]], GREEDY)
@@ -155,7 +155,7 @@ def test_nothing_that_a_drafter_writes_changes_the_output(build, draft):
 
 
 def test_our_own_drafters_get_no_copies(build, drafter_folder):
-    drafter = DFlashDrafter(DrafterCheckpoint.read(drafter_folder))
+    drafter = DFlashDrafter(DFlashCheckpoint.read(drafter_folder))
     assert build(drafter)._runner.drafter is drafter
 
 
@@ -167,7 +167,7 @@ def test_a_draft_longer_than_the_block_is_refused(build):
 
 
 def test_an_engine_refuses_a_drafter_that_a_newer_one_took(build, drafter_folder):
-    drafter = DFlashDrafter(DrafterCheckpoint.read(drafter_folder))
+    drafter = DFlashDrafter(DFlashCheckpoint.read(drafter_folder))
     older, newer = build(drafter), build(drafter)
     assert tokens(newer.generate(PROMPTS, GREEDY)) == tokens(build().generate(PROMPTS, GREEDY))
     with pytest.raises(SpecdecError, match="its own drafter"):

@@ -11,8 +11,8 @@ from tiny import BranchingDrafter, ScriptedDrafter, save_drafter, save_target
 from tiny_hybrid import FULL, LINEAR, chat, noise, save_hybrid
 
 from specdec import Drafter, Engine, Proposal, SamplingParams, SpecdecError
-from specdec.drafters.checkpoint import DrafterCheckpoint
-from specdec.drafters.dflash_drafter import DFlashDrafter
+from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
+from specdec.drafters.dflash.drafter import DFlashDrafter
 from specdec.drafters.small_model import ModelDrafter
 from specdec.engine.automatic import Automatic
 from specdec.engine.chooser import Chooser
@@ -125,7 +125,7 @@ def test_any_order_of_drafts_gives_the_same_tokens(model, monkeypatch):
 @pytest.mark.parametrize("kind", ["dflash2", "model"])
 def test_a_drafter_that_was_left_out_drafts_as_if_it_had_not_been(models, tmp_path, monkeypatch, kind):
     model, proposals = models("dense"), []
-    checkpoint = DrafterCheckpoint.read(save_drafter(tmp_path, model.folder, "dflash2"))
+    checkpoint = DFlashCheckpoint.read(save_drafter(tmp_path, model.folder, "dflash2"))
     for pauses in (True, False):
         drafter = DFlashDrafter(checkpoint) if kind == "dflash2" else ModelDrafter(model.folder, 4)
         engine, order = build(model, drafter, draft="auto"), iter(([CHAIN] + [NO_DRAFT] * 9 + [CHAIN, NO_DRAFT]) * 99)
@@ -155,7 +155,7 @@ def test_a_tree_tells_what_smaller_drafts_would_have_kept(models, monkeypatch):
 @pytest.mark.parametrize("kind", ["dflash", "dflash2"])
 def test_dflash_trees_keep_more_than_chains(models, tmp_path, kind):
     model, params = models("dense"), SamplingParams(20, temperature=0.8, seed=1, ignore_eos=True)
-    checkpoint = DrafterCheckpoint.read(save_drafter(tmp_path, model.folder, kind, selector_top_k=16))
+    checkpoint = DFlashCheckpoint.read(save_drafter(tmp_path, model.folder, kind, selector_top_k=16))
     chains, trees = (
         build(model, DFlashDrafter(checkpoint), draft=draft).generate(model.prompts, params)
         for draft in ("chain", "tree")

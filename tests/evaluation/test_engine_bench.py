@@ -12,7 +12,7 @@ from tiny_hybrid import FULL, LINEAR, save_hybrid
 
 from specdec import Engine, SamplingParams
 from specdec.cache.recurrent import ReplayCache
-from specdec.drafters.dflash_drafter import DFlashDrafter
+from specdec.drafters.dflash.drafter import DFlashDrafter
 from specdec.engine.launchers import EagerLauncher
 from specdec.engine.settings import EngineSettings
 from specdec.errors import SpecdecError

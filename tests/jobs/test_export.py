@@ -15,8 +15,8 @@ from tiny import DFLASH2, SIZES, randomized, save_drafter, save_target
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 from specdec import Engine, SamplingParams, SpecdecError
-from specdec.drafters.checkpoint import DrafterCheckpoint
-from specdec.drafters.portability import find_faults, portable
+from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
+from specdec.drafters.dflash.portability import find_faults, portable
 
 AUTHORS = {"dflash": dflash.model.DFlashDraftModel, "dflash2": dflash.model.DFlash2DraftModel}
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 64}
@@ -132,7 +132,7 @@ def test_other_speculators_are_refused_by_name(tmp_path, small_target, changes, 
     save_speculator(tmp_path, small_target, "dflash")
     edit(tmp_path, lambda raw: raw.update(changes))
     with pytest.raises(SpecdecError, match=words):
-        DrafterCheckpoint.read(tmp_path)
+        DFlashCheckpoint.read(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -151,17 +151,17 @@ def test_other_speculators_are_refused_by_name(tmp_path, small_target, changes, 
 def test_the_check_finds_each_trap_and_an_export_mends_it(tmp_path, monkeypatch, small_target, change, words):
     monkeypatch.chdir(tmp_path)
     layers = MIXED | {"layer_types": ["sliding_attention"] * 2}
-    DrafterCheckpoint.read(save_drafter("theirs", small_target, "dflash2", **layers)).save(Path("mine"))
+    DFlashCheckpoint.read(save_drafter("theirs", small_target, "dflash2", **layers)).save(Path("mine"))
     if change:
         edit("mine", change)
     else:
         tensors = load_file("mine/model.safetensors").items()
         save_file({k.replace("book", "book.weight"): v.clone() for k, v in tensors}, "mine/model.safetensors")
-    checkpoint = DrafterCheckpoint.read("mine")
+    checkpoint = DFlashCheckpoint.read("mine")
     [fault] = find_faults(Path("mine"), checkpoint)
     assert words in fault
     portable(checkpoint, 3).save(Path("mended"))
-    assert not list(find_faults(Path("mended"), DrafterCheckpoint.read("mended")))
+    assert not list(find_faults(Path("mended"), DFlashCheckpoint.read("mended")))
 
 
 def test_the_check_writes_nothing_and_fails_on_a_fault(command, small_target):
@@ -177,7 +177,7 @@ def test_the_check_writes_nothing_and_fails_on_a_fault(command, small_target):
 def test_the_card_has_the_full_heads_acceptance_on_unseen_prompts(command):
     quick = ["train.steps=40", "train.learning_rate=1e-2", "drafter.layers=1", "drafter.selector_rank=8"]
     assert command("train", *quick, "drafter.block_size=4", "drafter.target_layer_ids=[0,1]")[0] == 0
-    replace(DrafterCheckpoint.read("out"), vocabulary=[270]).save(Path("out/drafter"))  # so that the figures differ
+    replace(DFlashCheckpoint.read("out"), vocabulary=[270]).save(Path("out/drafter"))  # so that the figures differ
     status, stdout, _ = command("export")
     measured = json.loads(Path("out/export/dflash/export.json").read_text())["measured"]
     assert status == 0 and command("evaluate", "drafter.full_head=true")[0] == 0

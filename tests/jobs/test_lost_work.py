@@ -20,7 +20,7 @@ from tiny import save_drafter, save_target
 from tiny_vision import save_image_target, write_pdf
 
 from specdec import Engine, SpecdecError, cli
-from specdec.drafters.checkpoint import DrafterCheckpoint
+from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
 from specdec.evaluation import calibration, evaluate
 from specdec.evaluation.fidelity import Judge
 from specdec.evaluation.shapes import shape_folder
@@ -89,7 +89,7 @@ def test_a_second_writer_is_refused(command, name):
 
 
 def test_commands_that_only_read_need_no_claim(command, small_target):
-    DrafterCheckpoint.read(save_drafter("mine", small_target)).save(Path("out/drafter"))
+    DFlashCheckpoint.read(save_drafter("mine", small_target)).save(Path("out/drafter"))
     with claimed("out"):
         assert command("generate", "prompt=Hello", "drafter.path=out")[0] == 0
         assert command("export", "export.check=true")[0] == 0

@@ -13,11 +13,11 @@ from tiny_vision import save_image_target
 from transformers import AutoConfig
 
 from specdec import SpecdecError
-from specdec.drafters.checkpoint import DrafterCheckpoint
-from specdec.drafters.config import FULL, SLIDING, DFlashConfig
-from specdec.drafters.portability import find_faults
-from specdec.drafters.speculators import to_authors_json, to_speculators_json
-from specdec.jobs.launch_lines import launch_lines
+from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
+from specdec.drafters.dflash.config import FULL, SLIDING, DFlashConfig
+from specdec.drafters.dflash.launch_lines import launch_lines
+from specdec.drafters.dflash.portability import find_faults
+from specdec.drafters.dflash.speculators import to_authors_json, to_speculators_json
 from specdec.targets.config import read_target_config
 
 WINDOWED = {"sliding_window": 64, "use_sliding_window": True}
@@ -26,7 +26,7 @@ WINDOWED = {"sliding_window": 64, "use_sliding_window": True}
 @pytest.fixture(scope="module")
 def plain(small_target, tmp_path_factory):
     """A checkpoint of two full layers."""
-    return DrafterCheckpoint.read(save_drafter(tmp_path_factory.mktemp("plain"), small_target, target_layer_ids=[0, 1]))
+    return DFlashCheckpoint.read(save_drafter(tmp_path_factory.mktemp("plain"), small_target, target_layer_ids=[0, 1]))
 
 
 def raw_config(plain, nested=(), **top):
@@ -42,7 +42,7 @@ def masks(config):
 def faults(folder, plain, raw):
     plain.save(folder)
     (folder / "config.json").write_text(json.dumps(raw))
-    return " ".join(find_faults(folder, DrafterCheckpoint.read(folder)))
+    return " ".join(find_faults(folder, DFlashCheckpoint.read(folder)))
 
 
 @pytest.mark.parametrize("is_causal", [None, False, True])
@@ -115,7 +115,7 @@ def test_masks_that_differ_and_a_trained_mask_embedding_are_refused(plain, tmp_p
     plain.save(tmp_path)
     (tmp_path / "mask_embedding.pt").touch()
     with pytest.raises(SpecdecError, match=r"mask_embedding\.pt"):
-        DrafterCheckpoint.read(tmp_path)
+        DFlashCheckpoint.read(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ CARDS = {
 def pretend(card, replace=setattr):
     """A test gives `monkeypatch.setattr` for `replace`."""
     load_ops("cuda")
-    import_module("specdec.training.attention")
+    import_module("specdec.drafters.dflash.attention")
     for name, module in list(sys.modules.items()):
         if name.startswith("specdec.") and hasattr(module, "card_of"):
             replace(module, "card_of", lambda device: card)

@@ -26,7 +26,7 @@ from torch.nn.attention import flex_attention as flex
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from specdec.training.attention import flex_options, tiled_mask
+from specdec.drafters.dflash.attention import flex_options, tiled_mask
 
 GENERATE = TritonTemplate.generate_and_load
 

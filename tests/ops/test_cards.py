@@ -9,6 +9,7 @@ from ops.cards import CARDS, pretend
 from ops.compile_for_cards import ATTENTION, CASES, FLA_DIFFERS
 from ops.compiling import fits, kernels_of
 
+from specdec.drafters.dflash.attention import SMALL_HEADS, flex_options
 from specdec.errors import SpecdecError
 from specdec.ops.attention import kernel as attention
 from specdec.ops.card import Card, card_of
@@ -17,7 +18,6 @@ from specdec.ops.replay_verify import cuda
 from specdec.ops.ring import MAX_WINDOW, ring_size
 from specdec.ops.table import choose_ops, load_ops
 from specdec.quant.layers import check_device
-from specdec.training.attention import SMALL_HEADS, flex_options
 
 SPILLED_BYTES = 256  # the settings are tuned for Hopper, whose products leave more registers free
 GPU = torch.device("cuda", 7)  # never used, so what is cached of it harms no other test

@@ -20,6 +20,7 @@ from tiny_hybrid import FULL, LINEAR, ROPE, save_hybrid
 from triton.language import target_info
 
 from specdec import Engine, SamplingParams
+from specdec.drafters.dflash.attention import BlockAttention, sees, tiled_mask
 from specdec.engine.recorder import FeatureRecorder
 from specdec.layers.attention import Attention
 from specdec.layers.shape import LayerShape
@@ -29,7 +30,6 @@ from specdec.ops.formats import InputFormat
 from specdec.ops.linear import cuda as product
 from specdec.ops.replay_verify import cuda as verify
 from specdec.ops.table import load_ops
-from specdec.training.attention import BlockAttention, sees, tiled_mask
 
 pytestmark = pytest.mark.gpu
 

@@ -12,7 +12,8 @@ from safetensors.torch import load_file
 
 from specdec import Engine, SamplingParams
 from specdec.data.reading import read_samples
-from specdec.drafters.checkpoint import DrafterCheckpoint, drafter_folder
+from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
+from specdec.drafters.folders import drafter_folder
 from specdec.report.runs import read_run
 
 RUNS = ["dflash2", "dflash"]
@@ -44,8 +45,8 @@ def test_drafters_and_exports_make_the_same_guesses(values):
     for drafter, outputs in values["drafters"].items():
         assert holds(decoded(values["probe"], "target", drafter), outputs), drafter
         stored = load_file(drafter_folder(drafter) / "model.safetensors")
-        torch.testing.assert_close(DrafterCheckpoint.read(drafter).tensors, stored, atol=0, rtol=0)
-    assert DrafterCheckpoint.read("dflash2").vocabulary == content("dflash2/drafter/draft_vocabulary.json")["token_ids"]
+        torch.testing.assert_close(DFlashCheckpoint.read(drafter).tensors, stored, atol=0, rtol=0)
+    assert DFlashCheckpoint.read("dflash2").vocabulary == content("dflash2/drafter/draft_vocabulary.json")["token_ids"]
 
 
 def test_a_quantized_checkpoint_decodes_the_same(values):

@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from specdec.drafters import losses as loss
+from specdec.drafters.losses import HeadDivergence, HeadLoss, slot_weights
 from specdec.ops.table import load_ops
-from specdec.training import loss
-from specdec.training.loss import HeadDivergence, HeadLoss, slot_weights
 
 
 def test_the_chunked_loss_and_its_gradient_equal_the_dense_ones(monkeypatch):

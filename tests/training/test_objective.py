@@ -7,11 +7,12 @@ from composing import settings_of
 from tiny import save_target
 
 from specdec import Engine, SamplingParams
-from specdec.drafters.dflash_drafter import DFlashDrafter
+from specdec.drafters.dflash.attention import TILE, key_ranges, sees, tiled_mask
+from specdec.drafters.dflash.drafter import DFlashDrafter
+from specdec.drafters.trainable import PAST_THE_END
 from specdec.engine.recorder import FeatureRecorder
 from specdec.targets.target import load_target
-from specdec.training.attention import TILE, key_ranges, sees, tiled_mask
-from specdec.training.batches import PAST_THE_END, pack, training_batches
+from specdec.training.batches import pack, training_batches
 from specdec.training.checkpoints import TrainingState
 from specdec.training.examples import Example, HeldExamples
 from specdec.training.ranks import Ranks
@@ -237,7 +238,10 @@ def test_four_accumulated_batches_equal_one_of_all_four_whatever_their_lengths(f
     target = load_target(folder, "cpu")
     examples = examples_of(target, [2, 3, 30, 5])
     objective = random_objective(target, examples, "train.accumulation=4", "train.anchors=6", "train.clip=1e9")
-    trainer, parameters = Trainer(objective, held(examples), 0, Ranks()), list(objective.parameters())
+    trainer, parameters = (
+        Trainer(objective, objective.settings, held(examples), 0, Ranks()),
+        list(objective.parameters()),
+    )
     picks = [np.array(each) for each in ([0], [0, 1], [0, 3, 9, 20, 28], [2, 3])]
     trainer.lanes = {lane: iter([pack([examples[lane]], picks[lane], 4, CPU, 0)]) for lane in range(4)}
     together = np.concatenate([each + before for each, before in zip(picks, [0, 1, 3, 32])])
@@ -259,7 +263,9 @@ def test_captured_steps_follow_plain_ones(folder, overrides):
         sizes = ["train.steps=12", "train.tokens=512", "train.anchors=50"]
         settings = settings_of(*SMALL, *sizes, *overrides, f"train.compile={compiled}")
         torch.manual_seed(0)
-        trainer = Trainer(new_objective(target, examples, settings.drafter, settings.train), examples, 0, Ranks())
+        trainer = Trainer(
+            new_objective(target, examples, settings.drafter, settings.train), settings.train, examples, 0, Ranks()
+        )
         curves.append([float(trainer.take_step()["token_loss"]) for _ in range(12)])
     plain, captured = curves
     assert captured == pytest.approx(plain, rel=0.01) and plain[-1] < plain[0]
@@ -275,7 +281,14 @@ def test_captured_steps_resume_with_the_same_dropout(folder):
 
     def new_trainer(resumed=None):
         torch.manual_seed(0)
-        return Trainer(new_objective(target, examples, settings.drafter, settings.train), examples, 0, Ranks(), resumed)
+        return Trainer(
+            new_objective(target, examples, settings.drafter, settings.train),
+            settings.train,
+            examples,
+            0,
+            Ranks(),
+            resumed,
+        )
 
     first = new_trainer()
     for _ in range(6):

@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from runs import curve, weights
 
-from specdec.drafters.checkpoint import DrafterCheckpoint
+from specdec.drafters import vocabulary
+from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
+from specdec.drafters.losses import HeadDivergence, HeadLoss
+from specdec.drafters.vocabulary import Softmax
 from specdec.jobs import training_job
 from specdec.jobs.default_objective import with_defaults
 from specdec.ops.table import load_ops
-from specdec.training import vocabulary
-from specdec.training.loss import HeadDivergence, HeadLoss
-from specdec.training.vocabulary import Softmax
 
 BRIEF = ["train.steps=1", "data.max_train=2"]
 
@@ -107,7 +107,7 @@ def test_a_few_tiny_steps_on_other_prompts_keep_the_drafter(specdec, head):
     tiny_steps = ["data.path=other.txt", "sampling.max_tokens=3", "train.steps=3", "train.learning_rate=1e-7"]
     unsized = "drafter.block_size=${if_new:4}"  # as in the preset, in place of the size that these tests give
     assert specdec("train", "drafter.path=first", unsized, *tiny_steps)[0] == 0
-    before, after = DrafterCheckpoint.read("first"), DrafterCheckpoint.read("out")
+    before, after = DFlashCheckpoint.read("first"), DFlashCheckpoint.read("out")
     assert after.config == before.config
     assert after.vocabulary is None if before.vocabulary is None else set(after.vocabulary) >= set(before.vocabulary)
     torch.testing.assert_close(weights(), weights("first"), atol=1e-4, rtol=1e-4)

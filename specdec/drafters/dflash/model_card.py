@@ -4,8 +4,8 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from specdec.drafters.config import DFlashConfig
-from specdec.jobs.launch_lines import launch_lines
+from specdec.drafters.dflash.config import DFlashConfig
+from specdec.drafters.dflash.launch_lines import launch_lines
 from specdec.targets.config import TargetConfig
 
 

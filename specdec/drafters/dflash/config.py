@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import Qwen3Config
 
-from specdec.drafters.foreign_keys import MASK_KEYS, UNSUPPORTED, in_authors_terms, refuse_unsupported
+from specdec.drafters.dflash.foreign_keys import MASK_KEYS, UNSUPPORTED, in_authors_terms, refuse_unsupported
 from specdec.errors import SpecdecError, first_line, require
 from specdec.layers.rotary import Rotary
 from specdec.layers.shape import LayerShape

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from specdec.drafters.trainable import TrainingBatch
 from specdec.layers.attention import Attention
 from specdec.ops.card import HOPPER, card_of
 from specdec.ops.rope_write.reference import rotate
-from specdec.training.batches import TrainingBatch
 
 TILE = 128
 # With this mask, PyTorch's own choice for small heads takes twice as long.

@@ -1,36 +1,53 @@
-"""Drafters on disk. We write the DFlash authors' layout, and read that of `speculators` too."""
+"""DFlash on disk. We write the DFlash authors' layout, and read that of `speculators` too."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from specdec.drafters.config import DFlashConfig
-from specdec.drafters.speculators import is_speculators, take_vocabulary, to_authors_json
+from specdec.drafters.dflash.config import DFlashConfig
+from specdec.drafters.dflash.drafter import DFlashDrafter
+from specdec.drafters.dflash.speculators import is_speculators, take_vocabulary, to_authors_json
+from specdec.drafters.folders import MASK_EMBEDDING_FILE, drafter_folder
+from specdec.drafters.trainable import Checkpoint
 from specdec.errors import require
 from specdec.storage.files import check_version, read_json, write_json, writing
-from specdec.storage.hub import SMALL_FILES, WEIGHTS, find_folder, read_tensors
+from specdec.storage.hub import read_tensors
 from specdec.storage.tensors import write_tensors
+from specdec.targets.config import TargetConfig
 from specdec.targets.target import Target
 
 log = logging.getLogger(__name__)
 
-MASK_EMBEDDING_FILE = "mask_embedding.pt"  # where vLLM and SGLang find a trained embedding of the mask token
 VOCABULARY_FILE = "draft_vocabulary.json"
 VOCABULARY_VERSION = 1
 COPY_TOLERANCE = 0.01  # relative; BF16 rounds by less
 
 
 @dataclass
-class DrafterCheckpoint:
+class DFlashCheckpoint(Checkpoint):
     config: DFlashConfig
     tensors: dict[str, Tensor]  # under the authors' names
     vocabulary: list[int] | None = None  # the tokens that it drafts from, if not all
     name: str = "The drafter"
     # The target's embeddings and head, where a file has them: the tokens of their rows, if not all, and the rows
     copies: dict[str, tuple[list[int] | None, Tensor]] = field(default_factory=dict)
+
+    @property
+    def block_size(self) -> int:
+        return self.config.block_size
+
+    def check_fits(self, target: TargetConfig) -> None:
+        self.config.check_fits(target, self.name)
+
+    def with_full_head(self) -> Self:
+        return replace(self, vocabulary=None)
+
+    def new_drafter(self) -> DFlashDrafter:
+        return DFlashDrafter(self)
 
     def check_copies(self, target: Target) -> None:
         for name, (tokens, copy) in self.copies.items():
@@ -58,7 +75,7 @@ class DrafterCheckpoint:
             write_json(folder / VOCABULARY_FILE, {"format_version": VOCABULARY_VERSION, "token_ids": self.vocabulary})
 
     @classmethod
-    def read(cls, name: str | Path) -> "DrafterCheckpoint":
+    def read(cls, name: str | Path) -> "DFlashCheckpoint":
         folder = drafter_folder(name)
         raw = read_json(folder / "config.json")
         config = DFlashConfig.from_json(to_authors_json(raw, name) if is_speculators(raw) else raw, name)
@@ -81,12 +98,6 @@ class DrafterCheckpoint:
         copies = {key: (rows[key], tensors.pop(f"{key}.weight")) for key in rows if f"{key}.weight" in tensors}
         tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith("verifier_")}
         return cls(config, tensors, vocabulary, str(name), copies)
-
-
-def drafter_folder(name: str | Path) -> Path:
-    """`name` is a hub id, a drafter's folder, or the folder of the run that made it."""
-    folder = find_folder(name, [*SMALL_FILES, *WEIGHTS, MASK_EMBEDDING_FILE])
-    return folder / "drafter" if not (folder / "config.json").exists() and (folder / "drafter").is_dir() else folder
 
 
 def read_vocabulary(path: Path, size: int) -> list[int] | None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from transformers import AutoModelForCausalLM
 
-from specdec.drafters.config import DFlashConfig
+from specdec.drafters.dflash.config import DFlashConfig
 from specdec.targets.config import TargetConfig
 
 # The model types whose class in that engine hands hidden states to a DFlash drafter.

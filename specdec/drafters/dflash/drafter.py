@@ -1,12 +1,13 @@
 """DFlash and DFlash2 behind the engine's interface."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor, nn
 
 from specdec.cache.kv import KVCache
 from specdec.cache.pages import CacheLayout
-from specdec.drafters.checkpoint import DrafterCheckpoint
-from specdec.drafters.dflash import DFlash
+from specdec.drafters.dflash.model import DFlash
 from specdec.drafters.interface import Drafter, DraftInput, Proposal
 from specdec.layers.attention import Attention, PagedAttention
 from specdec.layers.fusion import load_weights
@@ -14,6 +15,9 @@ from specdec.layers.linear import Linear, prepack
 from specdec.ops.batch import Batch
 from specdec.quant.recipe import Recipe, apply_recipe, check_fits, rounded_plainly
 from specdec.targets.target import Target
+
+if TYPE_CHECKING:
+    from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
 
 CANDIDATES_WITHOUT_SELECTOR = 16
 
@@ -23,7 +27,7 @@ class DFlashDrafter(Drafter):
 
     graph_safe = True
 
-    def __init__(self, checkpoint: DrafterCheckpoint) -> None:
+    def __init__(self, checkpoint: "DFlashCheckpoint") -> None:
         self.checkpoint, self.config = checkpoint, checkpoint.config
         self.block_size, self.feature_layers = self.config.block_size, self.config.target_layer_ids
 
@@ -32,7 +36,7 @@ class DFlashDrafter(Drafter):
 
     def attach(self, target: Target, layout: CacheLayout) -> None:
         config, decoder = self.config, target.decoder
-        config.check_fits(target.config, self.checkpoint.name)
+        self.checkpoint.check_fits(target.config)
         self.checkpoint.check_copies(target)
         self.ops, self.embedding = decoder.ops, decoder.embed_tokens.weight
         with torch.device("meta"):
@@ -54,8 +58,7 @@ class DFlashDrafter(Drafter):
         prepack(self.model, self.ops)
         prepack(self.head, self.ops)
 
-    def quantize(self, target: Target, body: str, head: str) -> None:
-        """After `attach`: round the layers' weights, and a copy of the head. The target keeps its own."""
+    def _quantize(self, target: Target, body: str, head: str) -> None:
         execution = target.decoder.execution
         apply_recipe(self.model, Recipe(body), self.ops, execution)
         if head != "bf16":

@@ -1,4 +1,4 @@
-"""A drafter with all that only training needs around it: a batch goes in, and the loss comes out."""
+"""DFlash in training: all blocks of a batch in one pass, and the loss on their slots."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,41 +8,30 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint as recomputed
 
-from specdec.drafters.checkpoint import DrafterCheckpoint
-from specdec.drafters.config import DFlashConfig
-from specdec.drafters.dflash import DFlash, LocalConv
+from specdec.drafters.dflash.attention import BlockAttention, dense_masks, key_ranges, tiled_mask
+from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
+from specdec.drafters.dflash.config import DFlashConfig
+from specdec.drafters.dflash.model import DFlash, LocalConv
+from specdec.drafters.dflash.selector import DerivedSelector, FreeSelector
+from specdec.drafters.losses import HeadDivergence, HeadLoss, slot_weights
+from specdec.drafters.trainable import PAST_THE_END, Objective, TrainingBatch, TrainingSetup
 from specdec.errors import require
 from specdec.layers.fusion import load_weights, split_projections
 from specdec.ops.table import load_ops
-from specdec.targets.target import Target
-from specdec.training.attention import BlockAttention, dense_masks, key_ranges, tiled_mask
-from specdec.training.batches import PAST_THE_END, TrainingBatch
-from specdec.training.loss import HeadDivergence, HeadLoss, slot_weights
-from specdec.training.selector import DerivedSelector, FreeSelector
-from specdec.training.settings import TrainSettings
-from specdec.training.vocabulary import Softmax
 
 
-class Objective(nn.Module):
-    def __init__(
-        self,
-        config: DFlashConfig,
-        target: Target,
-        settings: TrainSettings,
-        vocabulary: list[int] | None,
-        channel_scales: Tensor,
-    ) -> None:
-        super().__init__()
-        decoder = target.decoder
+class DFlashObjective(Objective):
+    def __init__(self, config: DFlashConfig, setup: TrainingSetup) -> None:
+        super().__init__(setup, config.block_size)
+        target, settings, decoder = setup.target, setup.settings, setup.target.decoder
         require(
             settings.loss == "cross_entropy" or decoder.has_plain_logits,
             f"{target.config.name} shifts, scales or caps its logits, which train.loss={settings.loss} would miss: "
             "use cross_entropy.",
         )
-        self.config, self.settings, self.vocabulary, self.ops = config, settings, vocabulary, decoder.ops
-        self.channel_scales, self.embedding = channel_scales, decoder.embed_tokens.weight.data
+        self.config, self.settings, self.vocabulary, self.ops = config, settings, setup.vocabulary, decoder.ops
+        self.channel_scales, self.embedding = setup.channel_scales, decoder.embed_tokens.weight.data
         self.tiled = False
-        self.layers_read = settings.layers_to_read(config.target_layer_ids, target.config.layers)
         self.last_layer = target.config.layers - 1
         self.selector: DerivedSelector | FreeSelector | None = None
         with target.device:
@@ -50,19 +39,14 @@ class Objective(nn.Module):
             if config.is_dflash2:
                 derived = DerivedSelector.new(self.embedding, config.selector_rank)
                 self.selector = FreeSelector(derived.tensors()) if settings.codebooks == "free" else derived
-        self.softmax = Softmax(decoder.lm_head.weight.data, vocabulary, samples=settings.vocabulary == "sampled")
         self.selects = config.is_dflash2
         self.context: Callable[[Tensor, Tensor], Tensor] = self.read_features
-
-    @property
-    def head(self) -> Tensor:
-        return self.softmax.head
 
     def compile_parts(self) -> None:
         """Part by part, so that one compilation serves every layer."""
         self.tiled = True
         self.context = torch.compile(self.read_features, dynamic=False)
-        for part in (*self.drafter.layers, *([self.selector] if self.selector else [])):
+        for part in self.whole_parts():
             # Only `forward`, so that the hooks with which ZeRO gathers the weights stay outside.
             part.forward = torch.compile(part.forward, dynamic=False)  # type: ignore[method-assign]
 
@@ -70,6 +54,18 @@ class Objective(nn.Module):
         """Keep only each layer's inputs for backward. No layer draws random numbers."""
         for layer in self.drafter.layers:
             layer.forward = partial(recomputed, layer.forward, use_reentrant=False, preserve_rng_state=False)
+
+    def whole_parts(self) -> list[nn.Module]:
+        return [*self.drafter.layers, *([self.selector] if self.selector else [])]
+
+    def switch_off(self, convolution: bool, selector: bool) -> None:
+        """Such a part keeps its first weights, with which it does nothing."""
+        for module in self.drafter.modules():
+            if convolution and isinstance(module, LocalConv):
+                module.requires_grad_(False)
+        if selector and self.selector is not None:
+            self.selector.requires_grad_(False)
+            self.selects = False
 
     def read_features(self, features: Tensor, scales: Tensor) -> Tensor:
         if len(self.layers_read) > len(self.channel_scales):  # the last is there for the loss alone
@@ -97,12 +93,6 @@ class Objective(nn.Module):
         rows = ((batch.begins + batch.anchors)[:, None] + ahead).flatten().clamp(max=len(batch.features) - 1)
         last = self.layers_read.index(self.last_layer)
         return (batch.features[:, last].float() * batch.scales[:, last])[rows]
-
-    def forward(self, batch: TrainingBatch) -> dict[str, Tensor]:
-        """`loss`, and other figures to log."""
-        # Here and not around the call, since DeepSpeed switches off an autocast that it finds outside.
-        with torch.autocast(self.head.device.type, torch.bfloat16, enabled=self.head.dtype == torch.bfloat16):
-            return self.figures(batch)
 
     def figures(self, batch: TrainingBatch) -> dict[str, Tensor]:
         settings, softmax = self.settings, self.softmax
@@ -133,7 +123,7 @@ class Objective(nn.Module):
         return {"loss": loss, **figures, "acceptance_length": acceptance}
 
     @torch.no_grad()
-    def load(self, start: DrafterCheckpoint) -> None:
+    def load(self, start: DFlashCheckpoint) -> None:
         """Where DFlash becomes DFlash2, the new parts stay as they began, doing nothing."""
         prefix, device = "candidate_selector.", self.head.device
         tensors = {name: tensor.to(device, torch.float32) for name, tensor in start.tensors.items()}
@@ -150,13 +140,13 @@ class Objective(nn.Module):
             self.selector = DerivedSelector.from_tensors(selector, self.embedding.dtype)
 
     @torch.no_grad()
-    def checkpoint(self, dtype: torch.dtype) -> DrafterCheckpoint:
+    def checkpoint(self, dtype: torch.dtype) -> DFlashCheckpoint:
         tensors = split_projections(self.drafter.state_dict(), self.config.shape)
         tensors["fc.weight"] = tensors["fc.weight"] * self.channel_scales.flatten()
         if self.selector is not None:
             tensors |= {f"candidate_selector.{name}": tensor for name, tensor in self.selector.tensors().items()}
         copies = {name: tensor.to("cpu", dtype, copy=True) for name, tensor in tensors.items()}
-        return DrafterCheckpoint(self.config, copies, self.vocabulary)
+        return DFlashCheckpoint(self.config, copies, self.vocabulary)
 
 
 def new_drafter(config: DFlashConfig, final_norm: Tensor) -> DFlash:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specdec.drafters.config import DFLASH2_KEYS, FULL, SCALE_KEYS, DFlashConfig
-from specdec.drafters.foreign_keys import refuse_unsupported
+from specdec.drafters.dflash.config import DFLASH2_KEYS, FULL, SCALE_KEYS, DFlashConfig
+from specdec.drafters.dflash.foreign_keys import refuse_unsupported
 from specdec.errors import require
 from specdec.targets.config import TargetConfig
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from specdec.drafters.checkpoint import DrafterCheckpoint
-from specdec.drafters.config import SLIDING, DFlashConfig
-from specdec.drafters.dflash import DFlash
-from specdec.drafters.speculators import is_speculators
+from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
+from specdec.drafters.dflash.config import SLIDING, DFlashConfig
+from specdec.drafters.dflash.model import DFlash
+from specdec.drafters.dflash.speculators import is_speculators
 from specdec.layers.fusion import load_weights
 from specdec.ops.table import load_ops
 from specdec.storage.files import read_json
@@ -19,7 +19,7 @@ from specdec.targets.config import TargetConfig
 from specdec.targets.frontend import Frontend
 
 
-def check_tensors(checkpoint: DrafterCheckpoint) -> None:
+def check_tensors(checkpoint: DFlashCheckpoint) -> None:
     """None is missing, surplus or of another shape. On the meta device, nothing is copied."""
     with torch.device("meta"):
         model = DFlash(checkpoint.config, load_ops("reference"))
@@ -32,7 +32,7 @@ def served_dtype(target: TargetConfig) -> torch.dtype:
     return dtype or torch.float32
 
 
-def find_faults(folder: Path, checkpoint: DrafterCheckpoint, dtype: torch.dtype | None = None) -> Iterator[str]:
+def find_faults(folder: Path, checkpoint: DFlashCheckpoint, dtype: torch.dtype | None = None) -> Iterator[str]:
     """What we read generously in these files and other engines do not. An export has none of these.
 
     `dtype` is the target's.
@@ -77,7 +77,7 @@ def misplaced_keys(raw: dict[str, Any], config: DFlashConfig) -> Iterator[str]:
         yield "layer_types and sliding_window do not hold its window, so engines may differ."
 
 
-def find_cautions(checkpoint: DrafterCheckpoint, target: Frontend, layout: str) -> list[str]:
+def find_cautions(checkpoint: DFlashCheckpoint, target: Frontend, layout: str) -> list[str]:
     """What no export can mend."""
     config, cautions = checkpoint.config, []
     if target.config.layers - 1 in config.target_layer_ids:
@@ -102,7 +102,7 @@ def find_cautions(checkpoint: DrafterCheckpoint, target: Frontend, layout: str) 
     return cautions
 
 
-def portable(checkpoint: DrafterCheckpoint, target_layers: int, dtype: torch.dtype | None = None) -> DrafterCheckpoint:
+def portable(checkpoint: DFlashCheckpoint, target_layers: int, dtype: torch.dtype | None = None) -> DFlashCheckpoint:
     """The same drafter with the full head, with its target layers in order, and in `dtype`."""
     ids, fc = checkpoint.config.target_layer_ids, checkpoint.tensors["fc.weight"]
     order = sorted(range(len(ids)), key=ids.__getitem__)

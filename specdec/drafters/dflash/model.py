@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from specdec.drafters.config import DFlashConfig
+from specdec.drafters.dflash.config import DFlashConfig
 from specdec.layers.attention import Attend, Attention
 from specdec.layers.linear import Linear
 from specdec.layers.mlp import MLP
