@@ -12,18 +12,18 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from specdec.bench.check import check_decoding
+from specdec.bench.decoding import StandardSettings, time_decoding, time_ladder
+from specdec.bench.drafts import DraftsSettings, compare_drafts
+from specdec.bench.profile import profile_steps
+from specdec.bench.quantized import QuantizedSettings, time_fusions, time_gemms
+from specdec.bench.recurrent import RecurrentSettings, measure_memory, time_kernels
+from specdec.bench.server import ServerBenchSettings, compare_with_engine
+from specdec.bench.training import TrainingBenchSettings, time_training
 from specdec.data.samples import file_digest
 from specdec.errors import require, require_choice
-from specdec.evaluation.drafts_bench import DraftsSettings, compare_drafts
-from specdec.evaluation.engine_bench import StandardSettings, time_decoding, time_ladder
-from specdec.evaluation.engine_check import check_decoding
-from specdec.evaluation.quantized_bench import QuantizedSettings, time_fusions, time_gemms
-from specdec.evaluation.recurrent_bench import RecurrentSettings, measure_memory, time_kernels
-from specdec.evaluation.step_profile import profile_steps
 from specdec.hardware import choose_device, describe_device
-from specdec.jobs.training_bench import TrainingBenchSettings, time_training
 from specdec.keys import PathText
-from specdec.server.bench import ServerBenchSettings, compare_with_engine
 from specdec.storage.claim import claimed
 from specdec.storage.files import write_json
 from specdec.storage.journal import Stages, compute_anew

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from specdec import cli
-from specdec.evaluation.recurrent_bench import RecurrentSettings, time_kernels
+from specdec.bench.recurrent import RecurrentSettings, time_kernels
 from specdec.ops.table import load_ops
 
 
@@ -60,8 +60,8 @@ def test_rows_name_what_was_timed(monkeypatch):
         run_layer(layers - 1)
         return 2.0
 
-    monkeypatch.setattr("specdec.evaluation.kernel_bench.time_layers", time_layers)
-    monkeypatch.setattr("specdec.evaluation.recurrent_bench.choose_ops", lambda *_: load_ops("reference"))
+    monkeypatch.setattr("specdec.bench.kernels.time_layers", time_layers)
+    monkeypatch.setattr("specdec.bench.recurrent.choose_ops", lambda *_: load_ops("reference"))
     rows = time_kernels(RecurrentSettings(2, 1, 2, 16, 64, 16, [1, 3], 0.5, ["cuda", "triton"]), torch.device("cpu"))
     by_name = {(row["kernel"], row["backend"], row["batch"]): row for row in rows}
     assert len(by_name) == 10
@@ -80,7 +80,7 @@ def test_on_a_gpu_every_kernel_is_timed(bench):
 
 @pytest.mark.parametrize("suite", ["decode", "check", "training"])
 def test_a_shape_that_a_cpu_has_no_room_for_is_refused(bench, suite, monkeypatch):
-    monkeypatch.setattr("specdec.evaluation.shapes.free_bytes", lambda _: 2**34)
-    monkeypatch.setattr("specdec.evaluation.shapes.randomize", lambda _: pytest.fail("the weights were written"))
+    monkeypatch.setattr("specdec.bench.shapes.free_bytes", lambda _: 2**34)
+    monkeypatch.setattr("specdec.bench.shapes.randomize", lambda _: pytest.fail("the weights were written"))
     status, _, stderr = bench("device=cpu", f"suites=[{suite}]")
     assert status == 2 and "needs about 24 GiB of memory, and 16 are free" in stderr

@@ -20,10 +20,10 @@ from tiny import save_drafter, save_target
 from tiny_vision import save_image_target, write_pdf
 
 from specdec import Engine, SpecdecError, cli
+from specdec.bench.shapes import shape_folder
 from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
 from specdec.evaluation import calibration, evaluate
 from specdec.evaluation.fidelity import Judge
-from specdec.evaluation.shapes import shape_folder
 from specdec.jobs import bench, quantize
 from specdec.jobs.commands import claimed_for_ranks
 from specdec.storage.claim import claimed

@@ -6,7 +6,7 @@ import sys
 import torch
 from ops.compiling import compile_for, report
 
-from specdec.evaluation.quantized_bench import input_formats, producers
+from specdec.bench.quantized import input_formats, producers
 from specdec.ops.attention import kernel as attention
 from specdec.ops.formats import FP8, Quantized
 from specdec.ops.table import load_ops

@@ -11,7 +11,7 @@ from ops.cases import among_nans, assert_close, on_gpu, paged_inputs
 from ops.compiling import fits, kernels_of
 from triton.runtime import interpreter
 
-from specdec.evaluation import quantized_bench
+from specdec.bench import quantized as quantized_bench
 from specdec.ops.formats import InputFormat, Quantized, unpack_fp4
 from specdec.ops.quantized_linear import kernel
 from specdec.ops.table import load_ops

@@ -7,8 +7,8 @@ from tiny import save_drafter, save_target
 from torch.utils.flop_counter import FlopCounterMode
 
 from specdec import cli
-from specdec.evaluation.shapes import random_target
-from specdec.jobs.training_bench import TrainingBenchSettings, matrix_flops, new_trainer
+from specdec.bench.shapes import random_target
+from specdec.bench.training import TrainingBenchSettings, matrix_flops, new_trainer
 
 
 def save_shape(folder):

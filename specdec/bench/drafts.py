@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from specdec.bench.shapes import random_checkpoint
 from specdec.data.reading import DEFAULT_PROMPTS, read_samples
 from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
 from specdec.drafters.dflash.drafter import DFlashDrafter
@@ -19,7 +20,6 @@ from specdec.engine.engine import Engine
 from specdec.engine.output import Output
 from specdec.engine.settings import EngineSettings
 from specdec.errors import require, require_positive
-from specdec.evaluation.shapes import random_checkpoint
 from specdec.keys import PathText
 from specdec.sampling.params import SamplingParams
 from specdec.sampling.sampler import Mode

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from specdec.bench.kernels import time_layers
 from specdec.errors import require, require_choice
-from specdec.evaluation.kernel_bench import time_layers
 from specdec.ops.batch import Batch
 from specdec.ops.formats import InputFormat, Quantized
 from specdec.ops.table import Ops, choose_ops

@@ -7,7 +7,7 @@ from tiny import save_drafter
 from tiny_hybrid import FULL, LINEAR, save_hybrid
 
 from specdec import SpecdecError
-from specdec.evaluation.drafts_bench import DraftsSettings, Workload, compare_drafts
+from specdec.bench.drafts import DraftsSettings, Workload, compare_drafts
 
 
 @pytest.fixture(scope="module")

@@ -11,16 +11,16 @@ from tiny import ScriptedDrafter, save_drafter
 from tiny_hybrid import FULL, LINEAR, save_hybrid
 
 from specdec import Engine, SamplingParams
+from specdec.bench.check import RandomWeightsJudge, check_decoding, without_repeats
+from specdec.bench.decoding import Setup, StandardSettings, Workload, time_decoding, time_ladder
+from specdec.bench.forcing import with_forced_acceptance
+from specdec.bench.profile import least_bytes, own_times, profile_steps, step_rows
+from specdec.bench.shapes import drafter_config, random_drafter, random_target, shape_folder
 from specdec.cache.recurrent import ReplayCache
 from specdec.drafters.dflash.drafter import DFlashDrafter
 from specdec.engine.launchers import EagerLauncher
 from specdec.engine.settings import EngineSettings
 from specdec.errors import SpecdecError
-from specdec.evaluation.engine_bench import Setup, StandardSettings, Workload, time_decoding, time_ladder
-from specdec.evaluation.engine_check import RandomWeightsJudge, check_decoding, without_repeats
-from specdec.evaluation.forcing import with_forced_acceptance
-from specdec.evaluation.shapes import drafter_config, random_drafter, random_target, shape_folder
-from specdec.evaluation.step_profile import least_bytes, own_times, profile_steps, step_rows
 from specdec.ops.table import load_ops
 from specdec.targets.config import read_target_config
 from specdec.targets.target import empty_decoder
@@ -132,7 +132,7 @@ def test_the_check_finds_a_graph_that_is_not_the_eager_step(shape, monkeypatch):
                 patch.setattr(self.runner.drafter, "wanted", torch.full_like(self.runner.drafter.wanted, 2), False)
                 return super().__call__(*arguments)
 
-    monkeypatch.setattr("specdec.evaluation.engine_check.GraphLauncher", Stale)
+    monkeypatch.setattr("specdec.bench.check.GraphLauncher", Stale)
     monkeypatch.setattr(
         "specdec.engine.engine.EagerLauncher",
         lambda runner, rows: (Stale if runner.drafter.block_size > 1 else EagerLauncher)(runner, rows),
@@ -142,7 +142,7 @@ def test_the_check_finds_a_graph_that_is_not_the_eager_step(shape, monkeypatch):
 
 
 def test_the_check_needs_every_kept_length(shape, monkeypatch):
-    monkeypatch.setattr("specdec.evaluation.engine_check.rehearsing", lambda launch, *_: launch)
+    monkeypatch.setattr("specdec.bench.check.rehearsing", lambda launch, *_: launch)
     with pytest.raises(SpecdecError, match=r"the steps of request 0 kept \[1, 1"):
         check(shape)
 

@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
+from specdec.bench.forcing import with_forced_acceptance
+from specdec.bench.shapes import drafter_config, random_drafter, random_target
 from specdec.drafters.dflash.drafter import DFlashDrafter
 from specdec.engine.engine import Engine
 from specdec.engine.output import Output
 from specdec.engine.settings import EngineSettings
 from specdec.errors import require, require_choice, require_positive
-from specdec.evaluation.forcing import with_forced_acceptance
-from specdec.evaluation.shapes import drafter_config, random_drafter, random_target
 from specdec.hardware import choose_dtype, synchronize
 from specdec.keys import PathText
 from specdec.quant.layers import FORMATS, Execution

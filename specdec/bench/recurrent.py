@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from specdec.bench.kernels import DeltaBench, KernelTime
 from specdec.cache.pages import CacheLayout
 from specdec.cache.recurrent import RECURRENT_CACHES
 from specdec.errors import SpecdecError, require, require_choice, require_positive
-from specdec.evaluation.kernel_bench import DeltaBench, KernelTime
 from specdec.ops.delta import DeltaShape
 from specdec.ops.ring import MAX_WINDOW
 from specdec.ops.table import choose_ops, load_ops

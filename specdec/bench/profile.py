@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
-from specdec.evaluation.engine_bench import StandardSettings, Workload
+from specdec.bench.decoding import StandardSettings, Workload
 
 STEPS = 10
 KERNELS_SHOWN = 24

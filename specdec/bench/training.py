@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from specdec.bench.shapes import drafter_config, random_target
 from specdec.data.samples import TextSample
 from specdec.drafters.dflash.objective import DFlashObjective
 from specdec.drafters.trainable import TrainingSetup
 from specdec.engine.settings import EngineSettings
 from specdec.errors import require, require_choice, require_positive
-from specdec.evaluation.shapes import drafter_config, random_target
 from specdec.hardware import choose_dtype, describe_device, synchronize
 from specdec.keys import PathText
 from specdec.targets.frontend import EncodedPrompt

@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from specdec.bench.decoding import StandardSettings, Workload
+from specdec.bench.scripting import Launch, ScriptedDFlash, rehearsing
 from specdec.engine.engine import Engine
 from specdec.engine.launchers import EagerLauncher, GraphLauncher
 from specdec.engine.output import Output
 from specdec.engine.runner import Step
 from specdec.errors import SpecdecError, require
 from specdec.evaluation.differences import tie_bound
-from specdec.evaluation.engine_bench import StandardSettings, Workload
 from specdec.evaluation.judge import Judge
-from specdec.evaluation.scripting import Launch, ScriptedDFlash, rehearsing
 from specdec.sampling.params import SamplingParams
 from specdec.targets.frontend import EncodedPrompt
 
