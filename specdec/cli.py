@@ -14,29 +14,21 @@ from specdec.storage.files import NO_ROOM, write_failure
 @dataclass
 class Program:
     summary: str
-    file: str  # which runs it too, and has the name of its config
-    job: str  # a function in specdec.jobs
-    settings: str = "Settings"  # the dataclass that it takes, by its name in the same module
+    file: str  # which runs it too, and has the name of its config and of its module in specdec.commands
     folder_key: str | None = None  # the list that plain words go into
 
 
 COMMANDS = {
-    "run": Program("regenerate, train and evaluate in one go: the main job", "train/run.py", "commands:run"),
-    "regenerate": Program("have the target answer the prompts", "train/regenerate.py", "commands:regenerate"),
-    "train": Program("train a drafter", "train/train.py", "commands:train"),
-    "evaluate": Program("measure acceptance, speed and losslessness", "serve/evaluate.py", "commands:evaluate"),
-    "generate": Program("decode prompts", "serve/generate.py", "commands:generate"),
-    "export": Program(
-        "write or check a drafter for another engine", "train/export.py", "export:export", "ExportSettings"
-    ),
-    "quantize": Program(
-        "calibrate and write a mixed-precision checkpoint", "serve/quantize.py", "quantize:quantize", "QuantizeSettings"
-    ),
-    "bench": Program("time the engine and its kernels", "serve/bench.py", "bench:bench", "BenchSettings"),
-    "serve": Program("answer OpenAI's API over HTTP", "serve/serve.py", "serving:serve", "ServeSettings"),
-    "report": Program(
-        "write one HTML page from one or more runs", "serve/report.py", "report:report", "ReportSettings", "runs"
-    ),
+    "run": Program("regenerate, train and evaluate in one go: the main job", "train/run.py"),
+    "regenerate": Program("have the target answer the prompts", "train/regenerate.py"),
+    "train": Program("train a drafter", "train/train.py"),
+    "evaluate": Program("measure acceptance, speed and losslessness", "serve/evaluate.py"),
+    "generate": Program("decode prompts", "serve/generate.py"),
+    "export": Program("write or check a drafter for another engine", "train/export.py"),
+    "quantize": Program("calibrate and write a mixed-precision checkpoint", "serve/quantize.py"),
+    "bench": Program("time the engine and its kernels", "serve/bench.py"),
+    "serve": Program("answer OpenAI's API over HTTP", "serve/serve.py"),
+    "report": Program("write one HTML page from one or more runs", "serve/report.py", "runs"),
 }
 
 USER_FAULT = 2
@@ -110,4 +102,4 @@ def run_program(program: Program, arguments: list[str]) -> None:
     from specdec.overrides.launch import launch
     from specdec.overrides.schema import Schema
 
-    launch(programs_root() / program.file, Schema(program.job, program.settings, program.folder_key), arguments)
+    launch(programs_root() / program.file, Schema(Path(program.file).stem, program.folder_key), arguments)

@@ -1,5 +1,6 @@
 """Settings as a command line would give them."""
 
+from functools import wraps
 from unittest.mock import patch
 
 from hydra import compose, initialize_config_dir
@@ -8,6 +9,7 @@ from omegaconf import OmegaConf
 from specdec import cli
 from specdec.jobs.settings import Settings
 from specdec.overrides.resolvers import register_resolvers
+from specdec.overrides.schema import Schema
 
 
 def settings_of(*overrides, command="run", schema=Settings):
@@ -19,6 +21,7 @@ def settings_of(*overrides, command="run", schema=Settings):
 def settings_given(command, *arguments):
     """What each job of this command line would be started with. No job runs."""
     program, jobs = cli.find_program(command), []
-    with patch(f"specdec.jobs.{program.job.replace(':', '.')}", jobs.append), patch("sys.argv"):
+    note = wraps(Schema(command).job)(lambda settings: jobs.append(settings))
+    with patch(f"specdec.commands.{command}.main", note), patch("sys.argv"):
         cli.run_program(program, list(arguments))
     return jobs

@@ -62,12 +62,11 @@ def specdec(tmp_path, monkeypatch, capsys):
     shutil.copy(CHECKOUT / "configs/program.yaml", tmp_path / "configs")
     seen = []
 
-    def job(settings):
+    def job(settings: Settings):
         exec(settings.act or "", {"settings": settings, "SpecdecError": SpecdecError, "OmegaConf": OmegaConf})
         seen.append(asdict(settings) | {"out": os.path.relpath(settings.out)})
 
-    monkeypatch.setattr("specdec.jobs.commands.run", job)
-    monkeypatch.setattr("specdec.jobs.commands.Settings", Settings)
+    monkeypatch.setattr("specdec.commands.run.main", job)
     monkeypatch.setattr(cli, "programs_root", lambda: tmp_path)
     monkeypatch.setenv("HYDRA_FULL_ERROR", "0")
     monkeypatch.chdir(tmp_path)

@@ -26,6 +26,7 @@ from specdec.training.zero import zero_config
 
 log = logging.getLogger(__name__)
 
+TRAINING_OUTPUTS = ("responses.jsonl", "metrics.jsonl", "checkpoints/", "drafter/")
 # These keys change where and when the work is done, and the weights by rounding at most.
 INCIDENTAL = ("log_every", "checkpoint_seconds", "features", "features_dir", "activation_checkpointing")
 INCIDENTAL_GIVEN_THE_REST = ("accumulation", "validate_every", "validation_prompts")  # see the lanes and the data

@@ -1,5 +1,7 @@
 """A job that regenerates or trains, perhaps as one of several ranks."""
 
+import os
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any
@@ -16,6 +18,7 @@ from specdec.jobs.resuming import model_fingerprint
 from specdec.jobs.settings import Settings
 from specdec.progress import console
 from specdec.sampling.rules import Rules
+from specdec.storage.claim import claimed
 from specdec.storage.hub import fingerprint
 from specdec.training.ranks import join_ranks
 
@@ -64,3 +67,9 @@ class TrainingJob(Job):
         # With the same weights, another template or tokenizer gives other responses.
         files = model_fingerprint(path, config.folder, config.adapter)
         return {"target_fingerprint": weights, "target_files": files, "sampling": sampling, "engine": engine}
+
+
+def claimed_for_ranks(out: str, *outputs: str) -> AbstractContextManager[None]:
+    """The first rank of a launch claims for all. The others write nothing until they have met it."""
+    is_first = "LOCAL_RANK" not in os.environ or os.environ.get("RANK", "0") == "0"
+    return claimed(out, *outputs) if is_first else nullcontext()

@@ -13,17 +13,16 @@ from specdec.keys import PathText
 class Schema:
     """Imports the job on first use, so that --help does not wait for torch."""
 
-    def __init__(self, job: str, settings: str, folder_key: str | None = None) -> None:
-        self.module, _, self.job_name = f"specdec.jobs.{job}".partition(":")
-        self.settings_name, self.folder_key = settings, folder_key
+    def __init__(self, command: str, folder_key: str | None = None) -> None:
+        self.command, self.folder_key = command, folder_key
 
     @property
-    def job(self) -> Callable[[Any], None]:
-        return getattr(import_module(self.module), self.job_name)
+    def job(self) -> Callable[[Any], object]:
+        return import_module(f"specdec.commands.{self.command}").main
 
     @property
     def settings(self) -> type:
-        return getattr(import_module(self.module), self.settings_name)
+        return get_type_hints(self.job)["settings"]
 
     @cached_property
     def types(self) -> dict[str, Any]:

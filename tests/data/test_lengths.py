@@ -9,12 +9,12 @@ import pytest
 from composing import settings_of
 from tiny import CHATML, save_target
 
+from specdec.commands import run
 from specdec.data.bad_rows import BadRows
 from specdec.data.lengths import PromptLengths
 from specdec.data.samples import TextSample
 from specdec.engine.settings import EngineSettings
 from specdec.errors import SpecdecError
-from specdec.jobs import commands
 from specdec.jobs.job import Job
 from specdec.targets.config import read_target_config
 from specdec.targets.frontend import Frontend
@@ -161,5 +161,5 @@ def test_the_cache_is_sized_by_what_runs(settings, monkeypatch):
     assert job.samples[-1] not in job.split[0] + job.split[1] and job.engine.max_len == 400 + 19 + 4
     layout, sizes = EngineSettings.layout, []
     monkeypatch.setattr(EngineSettings, "layout", lambda own, *rest: sizes.append(own.max_len) or layout(own, *rest))
-    commands.run(given)
+    run.main(given)
     assert len(sizes) >= 3 and max(sizes) < 64

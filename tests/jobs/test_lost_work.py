@@ -21,11 +21,11 @@ from tiny_vision import save_image_target, write_pdf
 
 from specdec import Engine, SpecdecError, cli
 from specdec.bench.shapes import shape_folder
+from specdec.commands import bench, quantize
 from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
 from specdec.evaluation import calibration, evaluate
 from specdec.evaluation.fidelity import Judge
-from specdec.jobs import bench, quantize
-from specdec.jobs.commands import claimed_for_ranks
+from specdec.jobs.training_job import claimed_for_ranks
 from specdec.storage.claim import claimed
 from specdec.storage.files import first_difference, read_json, replacing_folder, write_json
 from specdec.storage.journal import Journal, Stages

@@ -33,7 +33,7 @@ def home(tmp_path, monkeypatch):
 
 def schema_of(command):
     program = cli.COMMANDS[command]
-    return Schema(program.job, program.settings, program.folder_key)
+    return Schema(command, program.folder_key)
 
 
 def values(schema, key, typed, sweeping=False):

@@ -13,10 +13,10 @@ from tiny_vision import save_image_target, write_pdf
 from transformers import AutoModelForCausalLM
 
 from specdec import SpecdecError, cli
+from specdec.commands.quantize import QuantizeSettings
 from specdec.evaluation.calibration import above_rounding_noise
 from specdec.evaluation.fidelity import Judge, text_similarity
 from specdec.evaluation.transcripts import Transcripts
-from specdec.jobs.quantize import QuantizeSettings
 from specdec.layers.fusion import split_projections
 from specdec.overrides.resolvers import register_resolvers
 from specdec.quant.layers import quantized_layers

@@ -12,8 +12,8 @@ from PIL import Image
 from tiny import byte_tokenizer, save_target
 from tiny_vision import write_pdf
 
+from specdec.commands.report import ReportSettings, report_run
 from specdec.data.samples import file_digest
-from specdec.jobs.report import ReportSettings, report_run
 from specdec.jobs.tracking import tracking
 from specdec.report import charts
 from specdec.report.runs import read_run
@@ -218,6 +218,11 @@ def test_a_stray_file_does_not_fail_a_run(tmp_path):
 
 
 def test_a_run_and_the_command_have_the_same_limits(report, monkeypatch):
-    monkeypatch.setattr("specdec.jobs.report.report", (seen := []).append)
+    seen = []
+
+    def main(settings: ReportSettings):
+        seen.append(settings)
+
+    monkeypatch.setattr("specdec.commands.report.main", main)
     report()
     assert seen == [ReportSettings(seen[0].out)]

@@ -11,8 +11,8 @@ from tiny import save_drafter, save_target
 from tiny_hybrid import save_hybrid
 
 from specdec import Engine, SamplingParams
+from specdec.commands.serve import ServeSettings
 from specdec.jobs.served_engine import load_engine
-from specdec.jobs.serving import ServeSettings
 from specdec.server.wire import HEADER
 from specdec.server.worker import Worker, warm_up
 

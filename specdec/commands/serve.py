@@ -24,7 +24,7 @@ class ServeSettings:
     server: ServerSettings
 
 
-def serve(settings: ServeSettings) -> None:
+def main(settings: ServeSettings) -> None:
     choose_dtype(settings.target.dtype, choose_device(settings.device))
     frontend = Frontend(read_target_config(settings.target.path), settings.target.generation_config)
     frontend.require_tokenizer()

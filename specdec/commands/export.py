@@ -49,7 +49,7 @@ class ExportSettings(Settings):
     export: ExportOptions = field(default_factory=ExportOptions)
 
 
-def export(settings: ExportSettings) -> None:
+def main(settings: ExportSettings) -> None:
     require(
         settings.drafter.is_trainable, f"drafter={settings.drafter.kind} cannot be exported: give a DFlash drafter."
     )

@@ -41,7 +41,7 @@ class ReportSettings:
             require(Path(path).expanduser().exists(), f"{path} does not exist: point data.path= at the documents.")
 
 
-def report(settings: ReportSettings) -> None:
+def main(settings: ReportSettings) -> None:
     given = settings.runs if isinstance(settings.runs, list) else [settings.runs]
     write_report(find_runs([str(name) for name in given if name is not None] or [settings.out]), settings)
 

@@ -10,12 +10,12 @@ import torch
 from specdec.data.samples import digest
 from specdec.errors import require
 from specdec.evaluation.transcripts import remembering_images
-from specdec.jobs.bench import print_rows
 from specdec.jobs.job import Job
 from specdec.jobs.quantization_study import QuantSettings, Study
 from specdec.jobs.resuming import drafting_settings, execution_settings, output_settings
 from specdec.jobs.settings import Settings
 from specdec.quant.writing import write_checkpoint
+from specdec.report.terminal import print_rows
 from specdec.storage.claim import claimed
 from specdec.storage.files import read_json, remove, replacing_folder, write_json, writing
 from specdec.storage.journal import Stage, Stages
@@ -33,7 +33,7 @@ class QuantizeSettings(Settings):
     quant: QuantSettings = field(default_factory=QuantSettings)
 
 
-def quantize(settings: QuantizeSettings) -> None:
+def main(settings: QuantizeSettings) -> None:
     with claimed(settings.out, "target/", "quantization.json", f"{UNFINISHED}/"):
         job = Job(settings)
         config, folder, path = job.frontend.config, job.out / "target", job.out / "quantization.json"

@@ -8,9 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
 
 from specdec.bench.check import check_decoding
 from specdec.bench.decoding import StandardSettings, time_decoding, time_ladder
@@ -24,6 +21,7 @@ from specdec.data.samples import file_digest
 from specdec.errors import require, require_choice
 from specdec.hardware import choose_device, describe_device
 from specdec.keys import PathText
+from specdec.report.terminal import print_rows
 from specdec.storage.claim import claimed
 from specdec.storage.files import write_json
 from specdec.storage.journal import Stages, compute_anew
@@ -81,7 +79,7 @@ SUITES = {
 READ_MODELS = ("server", "drafts")  # never recalled, since their weights and data may have changed
 
 
-def bench(settings: BenchSettings) -> None:
+def main(settings: BenchSettings) -> None:
     device, path = choose_device(settings.device), Path(settings.out) / "bench.json"
     on_gpu = device.type == "cuda"
     if skipped := [name for name in settings.suites if SUITES[name].needs_gpu and not on_gpu]:
@@ -104,14 +102,3 @@ def bench(settings: BenchSettings) -> None:
                 write_json(path, {"format_version": FORMAT_VERSION, **about, "skipped": skipped, "suites": results})
         stages.remove()
     log.info("Measured on %s. Details: %s", about["device"], path)
-
-
-def print_rows(title: str, rows: list[dict[str, Any]]) -> None:
-    columns = [
-        Column(key.replace("_", " "), justify="left" if isinstance(value, str) else "right", overflow="fold")
-        for key, value in rows[0].items()
-    ]
-    table = Table(*columns, title=title, box=box.SIMPLE, collapse_padding=True)
-    for row in rows:
-        table.add_row(*(format(value, {float: ",.2f", int: ","}.get(type(value), "")) for value in row.values()))
-    Console(markup=False, highlight=False, emoji=False).print(table)

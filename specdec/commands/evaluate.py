@@ -1,0 +1,25 @@
+"""`specdec evaluate`: measure a drafter."""
+
+from specdec.commands.report import report_run
+from specdec.errors import require
+from specdec.evaluation.summary import require_lossless
+from specdec.jobs.evaluation import beside_trained, choose_drafter, evaluate_drafter
+from specdec.jobs.job import Job
+from specdec.jobs.original import check_original
+from specdec.jobs.settings import Settings
+from specdec.jobs.tracking import tracking
+from specdec.storage.claim import claimed
+
+
+def main(settings: Settings) -> None:
+    require(settings.drafter.kind != "none", "drafter=none leaves nothing to evaluate: give drafter.path=<folder>.")
+    settings = beside_trained(settings)
+    with claimed(settings.out, "eval.json"):
+        job = Job(settings)
+        drafter, samples = choose_drafter(job)
+        check_original(job)
+        with tracking(settings) as tracker:
+            result = evaluate_drafter(job, drafter, samples)
+            tracker.log_evaluation(result)
+            report_run(job.out, tracker)
+    require_lossless(result)

@@ -1,0 +1,27 @@
+"""`specdec run`: regenerate, train and evaluate in one go."""
+
+from specdec.commands.report import report_run
+from specdec.evaluation.summary import require_lossless
+from specdec.jobs.drafters import DrafterSource
+from specdec.jobs.evaluation import evaluate_drafter, groups_to_leave_out, unseen_samples
+from specdec.jobs.original import check_original
+from specdec.jobs.settings import Settings
+from specdec.jobs.training import TRAINING_OUTPUTS, plan_training, track_training, train_drafter
+from specdec.jobs.training_job import TrainingJob, claimed_for_ranks
+
+
+def main(settings: Settings) -> None:
+    with claimed_for_ranks(settings.out, *TRAINING_OUTPUTS, "eval.json"):
+        job = TrainingJob(settings)
+        check_original(job)
+        groups_to_leave_out(job)
+        plan, folder = plan_training(job), job.out / "drafter"
+        with track_training(job, plan) as tracker:
+            if plan is not None:
+                train_drafter(job, plan, tracker)
+            if not job.ranks.is_main:
+                return
+            result = evaluate_drafter(job, DrafterSource.of(job.read_drafter(folder)), unseen_samples(job, folder))
+            tracker.log_evaluation(result)
+            report_run(job.out, tracker)
+    require_lossless(result)
