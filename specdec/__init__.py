@@ -1,9 +1,10 @@
 """Speculative decoding. What is exported here is the public interface; the modules under it may change."""
 
-from importlib import import_module
+from importlib import import_module, metadata
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from specdec.api import evaluate, run, train
     from specdec.drafters.interface import Drafter, DraftInput, Proposal
     from specdec.engine.engine import Engine
     from specdec.engine.output import Output
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from specdec.targets.messages import Chat
 
 __all__ = ["Chat", "DraftInput", "Drafter", "Engine", "Output", "Proposal", "SamplingParams", "SpecdecError"]
+__all__ += ["evaluate", "run", "train"]
 
 # Imported on first use, so that `specdec --help` does not wait for torch.
 _HOMES = {
@@ -23,10 +25,15 @@ _HOMES = {
     "Output": "engine.output",
     "SamplingParams": "sampling.params",
     "SpecdecError": "errors",
+    "evaluate": "api",
+    "run": "api",
+    "train": "api",
 }
 
 
 def __getattr__(name: str) -> object:
+    if name == "__version__":
+        return metadata.version("specdec")
     if name not in _HOMES:
         raise AttributeError(f"module 'specdec' has no attribute {name!r}")
     return getattr(import_module(f"specdec.{_HOMES[name]}"), name)

@@ -1,5 +1,7 @@
 """`specdec evaluate`: measure a drafter."""
 
+from pathlib import Path
+
 from specdec.commands.report import report_run
 from specdec.errors import require
 from specdec.evaluation.summary import require_lossless
@@ -11,7 +13,8 @@ from specdec.jobs.tracking import tracking
 from specdec.storage.claim import claimed
 
 
-def main(settings: Settings) -> None:
+def main(settings: Settings) -> Path:
+    """Returns the path of eval.json."""
     require(settings.drafter.kind != "none", "drafter=none leaves nothing to evaluate: give drafter.path=<folder>.")
     settings = beside_trained(settings)
     with claimed(settings.out, "eval.json"):
@@ -23,3 +26,4 @@ def main(settings: Settings) -> None:
             tracker.log_evaluation(result)
             report_run(job.out, tracker)
     require_lossless(result)
+    return job.out / "eval.json"

@@ -1,5 +1,7 @@
 """`specdec run`: regenerate, train and evaluate in one go."""
 
+from pathlib import Path
+
 from specdec.commands.report import report_run
 from specdec.evaluation.summary import require_lossless
 from specdec.jobs.drafters import DrafterSource
@@ -10,7 +12,8 @@ from specdec.jobs.training import TRAINING_OUTPUTS, plan_training, track_trainin
 from specdec.jobs.training_job import TrainingJob, claimed_for_ranks
 
 
-def main(settings: Settings) -> None:
+def main(settings: Settings) -> Path | None:
+    """The first rank returns the path of eval.json."""
     with claimed_for_ranks(settings.out, *TRAINING_OUTPUTS, "eval.json"):
         job = TrainingJob(settings)
         check_original(job)
@@ -20,8 +23,9 @@ def main(settings: Settings) -> None:
             if plan is not None:
                 train_drafter(job, plan, tracker)
             if not job.ranks.is_main:
-                return
+                return None
             result = evaluate_drafter(job, DrafterSource.of(job.read_drafter(folder)), unseen_samples(job, folder))
             tracker.log_evaluation(result)
             report_run(job.out, tracker)
     require_lossless(result)
+    return job.out / "eval.json"

@@ -15,16 +15,24 @@ from specdec.progress import ConsoleHandler
 
 def start_job(config: DictConfig, schema: type) -> Any:
     """This job's checked settings, as a `schema`. In a sweep, its `out` is a folder of its own in the one given."""
-    logger = logging.getLogger("specdec")
-    logger.handlers, logger.propagate = [ConsoleHandler()], False
-    logger.setLevel(logging.INFO)
-    typed, hydra = OmegaConf.merge(schema, config), HydraConfig.get()
-    if "device" in config:  # or its fault would be told as that of the first key that depends on it
-        by_device(None, None, _root_=config)
+    log_to_console()
+    hydra = HydraConfig.get()
     in_sweep = hydra.mode == RunMode.MULTIRUN
-    out = hydra.runtime.output_dir if in_sweep or hydra.run.dir != "." else home(typed.out)
-    typed.out = escaped(os.path.abspath(out))  # noqa: PTH100 - resolving links would change the name
-    settings: Any = OmegaConf.to_object(typed)
+    settings = checked_settings(config, schema, hydra.runtime.output_dir if in_sweep or hydra.run.dir != "." else None)
     if in_sweep and hasattr(settings, "wandb"):
         settings.wandb.group = settings.wandb.group or Path(settings.out).parent.name
     return settings
+
+
+def checked_settings(config: DictConfig, schema: type, out: str | None = None) -> Any:
+    typed = OmegaConf.merge(schema, config)
+    if "device" in config:  # or its fault would be told as that of the first key that depends on it
+        by_device(None, None, _root_=config)
+    typed.out = escaped(os.path.abspath(out or home(typed.out)))  # noqa: PTH100 - resolving links would change the name
+    return OmegaConf.to_object(typed)
+
+
+def log_to_console() -> None:
+    logger = logging.getLogger("specdec")
+    logger.handlers, logger.propagate = [ConsoleHandler()], False
+    logger.setLevel(logging.INFO)

@@ -1,0 +1,71 @@
+"""Settings from a Python dict, whose keys are those of the command line."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hydra import compose, initialize_config_dir
+from hydra.core.global_hydra import GlobalHydra
+from hydra.types import RunMode
+from omegaconf import OmegaConf, open_dict
+
+from specdec.errors import require
+from specdec.keys import PathText
+from specdec.overrides.conversion import checked_settings
+from specdec.overrides.faults import explained_faults
+from specdec.overrides.resolvers import escaped, home, register_resolvers
+from specdec.overrides.schema import Schema
+from specdec.overrides.values import spelled
+
+
+def settings_from(given: Mapping[str, Any], schema: Schema, configs: Path) -> Any:
+    require(isinstance(given, Mapping), f'specdec.{schema.command} takes a dict, such as {{"train.steps": 200}}.')
+    flat = dict(dotted(given, schema))
+    # What holds no value is a preset, such as drafter, or a mistake, which Hydra names.
+    presets = [f"{key}={spelled(plain(value))}" for key, value in flat.items() if not schema.holds_value(key)]
+    register_resolvers()
+    with explained_faults(schema, presets):
+        with own_hydra(configs):
+            config = compose(schema.command, presets, return_hydra_config=True)
+        require(config.hydra.mode != RunMode.MULTIRUN, "That experiment is a sweep: call once for each of its values.")
+        with open_dict(config):
+            del config["hydra"]
+        for key, value in flat.items():
+            if schema.holds_value(key):
+                is_path = schema.types.get(key) == PathText and value is not None
+                OmegaConf.update(config, key, plain(home(value) if is_path else value), force_add=schema.is_open(key))
+        return checked_settings(config, schema.settings)
+
+
+def dotted(given: Mapping[str, Any], schema: Schema, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """{"train": {"steps": 200}} is {"train.steps": 200}."""
+    for name, value in given.items():
+        if isinstance(value, Mapping) and not schema.holds_value(f"{prefix}{name}"):
+            yield from dotted(value, schema, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def plain(value: Any) -> Any:
+    """In the types that a config holds. Text stays text, even with a ${ in it."""
+    if isinstance(value, str | os.PathLike):
+        return escaped(os.fspath(value))
+    if isinstance(value, Mapping):
+        return {name: plain(entry) for name, entry in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value  # NumPy's numbers and arrays
+
+
+@contextmanager
+def own_hydra(configs: Path) -> Iterator[None]:
+    """Hydra is global, and the caller's script may be a Hydra program too."""
+    callers = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        with initialize_config_dir(str(configs), version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = callers
