@@ -12,6 +12,7 @@ from specdec.ops.table import Ops
 LOGITS_AT_ONCE = 2**28
 COPIES_FOR_DIVERGENCE = 8  # it holds about this many times the bytes of a chunk's logits
 DPACE_ALPHA = 0.5
+LK_ETA = 3.0  # the larger, the sooner lk_hybrid turns to total variation
 
 
 class HeadLoss(torch.autograd.Function):
@@ -66,12 +67,7 @@ class HeadDivergence(torch.autograd.Function):
             logits = states @ head.T
             best, columns = ops.top_k(logits, top_k)
             log_q, log_p = (shift(widen(x), offsets).log_softmax(-1) for x in (logits, theirs @ head.T))
-            q, p = log_q.exp(), log_p.exp()
-            if kind == "kl":
-                losses, gradient = (p * (log_p - log_q)).sum(-1), q - p
-            else:
-                losses, signed = (q - p).abs().sum(-1) / 2, q * (q - p).sign() / 2
-                gradient = signed - q * signed.sum(-1, keepdim=True)
+            losses, gradient = DIVERGENCES[kind](log_q, log_p)
             surprise = -log_q.gather(1, wanted[:, None])[:, 0]
             results.append((losses, best, columns, surprise, gradient.to(head.dtype) @ head))
         losses, best, columns, surprise, directions = (torch.cat(parts) for parts in zip(*results, strict=True))
@@ -82,6 +78,29 @@ class HeadDivergence(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         return gradients[0][:, None] * ctx.saved_tensors[0], *[None] * 7
+
+
+def kl(log_q: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor]:
+    """From the drafter's and the target's log-probabilities [N, V], the losses [N] and their logits' gradient."""
+    p = log_p.exp()
+    return (p * (log_p - log_q)).sum(-1), log_q.exp() - p
+
+
+def total_variation(log_q: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor]:
+    q = log_q.exp()
+    excess = q - log_p.exp()
+    signed = q * excess.sign() / 2
+    return excess.abs().sum(-1) / 2, signed - q * signed.sum(-1, keepdim=True)
+
+
+def lk_hybrid(log_q: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor]:
+    """Total variation is what acceptance loses, but has almost no gradient until the distributions overlap."""
+    (far, far_gradient), (near, near_gradient) = kl(log_q, log_p), total_variation(log_q, log_p)
+    weight = torch.exp(-LK_ETA * (1 - near))  # of KL; no gradient goes through it
+    return near.lerp(far, weight), near_gradient.lerp_(far_gradient, weight[:, None])
+
+
+DIVERGENCES = {"kl": kl, "total_variation": total_variation, "lk_hybrid": lk_hybrid}
 
 
 def shift(logits: Tensor, offsets: Tensor | None) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from specdec.drafters.losses import DIVERGENCES
 from specdec.errors import require, require_choice, require_positive
 from specdec.keys import PathText
 
@@ -49,7 +50,7 @@ class TrainSettings:
         require_positive("train", self, "steps", "tokens", "anchors", "learning_rate", "clip", "log_every")
         require_positive("train", self, "decay_gamma", "accumulation", "validate_every", "validation_prompts")
         require_choice("train.responses", self.responses, ("regenerate", "given"))
-        require_choice("train.loss", self.loss, ("auto", "cross_entropy", "kl", "total_variation"))
+        require_choice("train.loss", self.loss, ("auto", "cross_entropy", *DIVERGENCES))
         require_choice("train.codebooks", self.codebooks, ("derived", "free"))
         require_choice("train.features", self.features, ("memory", "online", "disk"))
         require_choice("train.optimizer", self.optimizer, ("adamw", "muon"))

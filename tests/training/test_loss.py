@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -22,7 +23,7 @@ def test_the_chunked_loss_and_its_gradient_equal_the_dense_ones(monkeypatch):
     torch.testing.assert_close(*(torch.autograd.grad((x * weights).sum(), hidden) for x in (losses, dense)))
 
 
-@pytest.mark.parametrize("kind", ["kl", "total_variation"])
+@pytest.mark.parametrize("kind", ["kl", "total_variation", "lk_hybrid"])
 def test_chunked_divergences_and_their_gradients_equal_the_dense_ones(monkeypatch, kind):
     torch.manual_seed(0)
     monkeypatch.setattr(loss, "LOGITS_AT_ONCE", 7 * 50 * loss.COPIES_FOR_DIVERGENCE)
@@ -33,11 +34,17 @@ def test_chunked_divergences_and_their_gradients_equal_the_dense_ones(monkeypatc
     logits, p = hidden @ head.T, (teacher @ head.T).softmax(-1)
     if kind == "kl":
         dense = F.kl_div(logits.log_softmax(-1), p, reduction="none").sum(-1)
+    elif kind == "lk_hybrid":
+        from speculators.losses.eager import lk_hybrid_loss
+
+        dense = lk_hybrid_loss(logits[None], (teacher @ head.T)[None])[0].double()
     else:
         dense = 1 - torch.minimum(logits.softmax(-1), p).sum(-1)  # the chance that a sampled draft is refused
     assert saved == [hidden.shape]
-    torch.testing.assert_close(chunked, (dense, *logits.topk(3), F.cross_entropy(logits, labels, reduction="none")))
-    torch.testing.assert_close(*(torch.autograd.grad((x * weights).sum(), hidden) for x in (chunked[0], dense)))
+    # speculators computes in float32.
+    close = partial(torch.testing.assert_close, **{"atol": 1e-5, "rtol": 1e-5} if kind == "lk_hybrid" else {})
+    close(chunked, (dense, *logits.topk(3), F.cross_entropy(logits, labels, reduction="none")))
+    close(*(torch.autograd.grad((x * weights).sum(), hidden) for x in (chunked[0], dense)))
 
 
 def test_gamma_can_be_given():
