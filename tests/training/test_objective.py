@@ -237,7 +237,8 @@ def test_recomputed_layers_keep_less_and_give_the_same_gradients(folder):
 def test_four_accumulated_batches_equal_one_of_all_four_whatever_their_lengths(folder):
     target = load_target(folder, "cpu")
     examples = examples_of(target, [2, 3, 30, 5])
-    objective = random_objective(target, examples, "train.accumulation=4", "train.anchors=6", "train.clip=1e9")
+    keys = "train.accumulation=4", "train.anchors=6", "train.clip=1e9", "train.sample_after=0"
+    objective = random_objective(target, examples, *keys)
     trainer, parameters = (
         Trainer(objective, objective.settings, held(examples), 0, Ranks()),
         list(objective.parameters()),
