@@ -8,14 +8,23 @@ TORCH ?= $(if $(GPU),torch,torch==2.13.0)
 PINS ?= 'transformers==5.17.*' $(if $(GPU),,'triton==3.6.*')
 
 PIP := $(VENV)/bin/python -m pip
+PYTEST := OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest -n logical --maxprocesses 4 --dist loadfile
+# Something of most packages. It leaves out kernels, images, live servers, several ranks and the browser.
+QUICK := data overrides cache layers evaluation test_api.py released/test_files.py drafters/test_baselines.py \
+	engine/test_errors.py engine/test_speculation.py engine/test_stops.py engine/test_text.py engine/test_trees.py \
+	targets/test_chats.py targets/test_decoder.py training/test_loss.py training/test_objective.py \
+	training/test_regenerate.py quant/test_checkpoints.py server/test_fields.py jobs/test_other_engines.py
 
-.PHONY: run test lint install
+.PHONY: run test quick lint install
 
 run: $(VENV)/.installed
 	$(VENV)/bin/specdec run $(ARGS)
 
 test: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest -n logical --maxprocesses 4 --dist loadfile $(ARGS)
+	$(PYTEST) $(ARGS)
+
+quick: $(VENV)/.installed-dev
+	$(PYTEST) $(addprefix tests/,$(QUICK)) $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check .
