@@ -1,9 +1,5 @@
 defaults:
-  - common
-  - target: smollm2
-  - drafter: dflash2
-  - data: default
-  - engine: default
+  - presets
   - _self_
   - experiment: null
 

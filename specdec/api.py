@@ -6,7 +6,7 @@ import signal
 from collections.abc import Mapping
 from typing import Any
 
-from specdec.cli import programs_root
+from specdec.keys import programs_root
 from specdec.overrides.conversion import log_to_console
 from specdec.overrides.mapping import settings_from
 from specdec.overrides.schema import Schema

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from specdec.errors import SpecdecError
+from specdec.keys import programs_root
 from specdec.storage.files import NO_ROOM, write_failure
 
 
@@ -89,12 +90,6 @@ def find_program(command: str) -> Program:
         guess = "".join(f" (did you mean '{name}'?)" for name in get_close_matches(command, COMMANDS, n=1))
         raise SpecdecError(f"unknown command '{command}'{guess}; choose one of {', '.join(COMMANDS)}")
     return COMMANDS[command]
-
-
-def programs_root() -> Path:
-    """The folder that holds configs/, train/ and serve/: inside the package in a wheel, beside it in a checkout."""
-    package = Path(__file__).resolve().parent
-    return package / "_bundled" if (package / "_bundled").is_dir() else package.parent
 
 
 def run_program(program: Program, arguments: list[str]) -> None:

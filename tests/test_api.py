@@ -13,7 +13,7 @@ from runs import signalled
 from tiny import save_target
 
 import specdec
-from specdec.cli import programs_root
+from specdec.keys import programs_root
 from specdec.overrides.mapping import settings_from
 from specdec.overrides.schema import Schema
 

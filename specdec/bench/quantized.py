@@ -11,6 +11,7 @@ from torch import Tensor
 
 from specdec.bench.kernels import time_layers
 from specdec.errors import require, require_choice
+from specdec.keys import defaults
 from specdec.ops.batch import Batch
 from specdec.ops.formats import InputFormat, Quantized
 from specdec.ops.table import Ops, choose_ops
@@ -27,12 +28,13 @@ MATRICES = {
     "down_proj": (32, HIDDEN, INNER),
 }
 GEMMS = ("bf16", "fp8", "fp8_weights", "nvfp4_weights", "nvfp4", "torch_bf16", "torch_fp8_unscaled")
+DEFAULTS = defaults("bench")["quantized"]
 
 
 @dataclass
 class QuantizedSettings:
-    rows: list[int] = field(default_factory=lambda: [16, 128])
-    gemms: list[str] = field(default_factory=lambda: ["bf16", "fp8", "nvfp4_weights", "torch_fp8_unscaled"])
+    rows: list[int] = field(default_factory=DEFAULTS["rows"].copy)
+    gemms: list[str] = field(default_factory=DEFAULTS["gemms"].copy)
     launches: list[list[int]] = field(default_factory=list)
 
     def __post_init__(self) -> None:

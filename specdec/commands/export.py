@@ -22,6 +22,7 @@ from specdec.jobs.job import Job
 from specdec.jobs.provenance import Provenance
 from specdec.jobs.resuming import evaluation_settings
 from specdec.jobs.settings import Settings
+from specdec.keys import defaults
 from specdec.storage.claim import claimed
 from specdec.storage.files import read_json, replacing_folder, write_json, write_text
 from specdec.storage.journal import Stages
@@ -32,13 +33,14 @@ FORMAT_VERSION = 1
 FIGURES = ("acceptance_length", "acceptance_interval", "acceptance_by_position", "prompts", "loops", "identical")
 UNFINISHED = "export.partial.jsonl"  # the finished passes of the measurement
 WRITTEN = {"config.json", "model.safetensors", "README.md", "export.json", "training.json"}
+DEFAULTS = defaults("export")["export"]
 
 
 @dataclass
 class ExportOptions:
-    layout: str = "dflash"
-    check: bool = False
-    measure: bool = True
+    layout: str = DEFAULTS["layout"]
+    check: bool = DEFAULTS["check"]
+    measure: bool = DEFAULTS["measure"]
 
     def __post_init__(self) -> None:
         require_choice("export.layout", self.layout, ("dflash", "speculators"))

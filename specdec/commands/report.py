@@ -7,7 +7,7 @@ from typing import Any
 
 from specdec.errors import SpecdecError, require
 from specdec.jobs.tracking import Tracker
-from specdec.keys import PathText
+from specdec.keys import PathText, defaults
 from specdec.report.document import render, save
 from specdec.report.notices import warnings_of
 from specdec.report.outputs import pack_outputs
@@ -18,6 +18,7 @@ from specdec.report.views import Section
 from specdec.report.wandb_views import wandb_views
 
 log = logging.getLogger(__name__)
+DEFAULTS = defaults("report")
 
 
 @dataclass
@@ -29,8 +30,8 @@ class Source:
 class ReportSettings:
     out: PathText
     runs: Any = None  # a folder or a list of them, which no type of a config's can say
-    max_outputs: int = 256
-    max_pages: int = 24
+    max_outputs: int = DEFAULTS["max_outputs"]
+    max_pages: int = DEFAULTS["max_pages"]
     data: Source = field(default_factory=Source)
     target: Source = field(default_factory=Source)
 

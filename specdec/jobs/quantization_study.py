@@ -16,6 +16,7 @@ from specdec.evaluation.fidelity import Judge, acceptance_length, compare_texts
 from specdec.evaluation.transcripts import Answered, Transcripts
 from specdec.hardware import describe_device
 from specdec.jobs.job import Job
+from specdec.keys import defaults
 from specdec.progress import progress_bar
 from specdec.quant.layers import FORMATS, HEAD, body_layers, check_device, stored_bytes
 from specdec.quant.recipe import Recipe, check_fits
@@ -26,16 +27,17 @@ from specdec.targets.frontend import EncodedPrompt
 
 CURVE_SIZES = (0.0, 0.33, 0.37, 0.41, 0.45, 0.5, 0.6, 0.75)  # budgets, as shares of the BF16 bytes
 TOKENS_BETWEEN_LOOP_CHECKS = 256
+DEFAULTS = defaults("quant/search")
 
 
 @dataclass
 class QuantSettings(Recipe):
-    max_size: float = 0.45
+    max_size: float = DEFAULTS["max_size"]
     max_kl: float | None = None
-    calibrate: bool = True
+    calibrate: bool = DEFAULTS["calibrate"]
     calibration_prompts: int = 64
     sensitivity_prompts: int = 16
-    compare: bool = True
+    compare: bool = DEFAULTS["compare"]
     decode: bool = True
 
     def __post_init__(self) -> None:

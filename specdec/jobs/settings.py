@@ -7,9 +7,11 @@ from specdec.drafters.settings import DrafterSettings
 from specdec.engine.settings import EngineSettings
 from specdec.errors import require, require_choice, require_positive
 from specdec.evaluation.evaluate import EvaluateSettings
-from specdec.keys import FreeText, PathText
+from specdec.keys import FreeText, PathText, defaults
 from specdec.quant.layers import Execution
 from specdec.training.settings import TrainSettings
+
+COMMON, DATA, TARGET = defaults("common"), defaults("data/default"), defaults("target/base")
 
 
 @dataclass
@@ -17,9 +19,9 @@ class TargetSettings:
     path: PathText
     dtype: str
     backend: str
-    fuse_quantization: bool = True
+    fuse_quantization: bool = TARGET["fuse_quantization"]
     fp4_activations: bool | None = None
-    generation_config: str = "ignore"
+    generation_config: str = TARGET["generation_config"]
 
     def execution(self) -> Execution:
         return Execution(self.fuse_quantization, self.fp4_activations)
@@ -40,7 +42,7 @@ class DataSettings:
     response_column: FreeText | None = None
     template: FreeText | None = None
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
-    skip_bad_rows: bool = False
+    skip_bad_rows: bool = DATA["skip_bad_rows"]
 
     def __post_init__(self) -> None:
         require_positive("data", self, "held_out", "max_train")
@@ -63,7 +65,7 @@ class SamplingSettings:
     stop: list[str] | None
     stop_token_ids: list[int]
     ignore_eos: bool
-    skip_special_tokens: bool = True
+    skip_special_tokens: bool = COMMON["sampling"]["skip_special_tokens"]
 
 
 @dataclass
@@ -101,7 +103,7 @@ class Settings:
     evaluate: EvaluateSettings
     wandb: WandbSettings
     prompt: FreeText | None = None
-    hints: bool = True
+    hints: bool = COMMON["hints"]
 
     def __post_init__(self) -> None:
         require(0 <= self.seed < 2**31, f"seed is {self.seed}: give an integer from 0 to {2**31 - 1}.")

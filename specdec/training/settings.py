@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from specdec.drafters.losses import DIVERGENCES
 from specdec.errors import require, require_choice, require_positive
-from specdec.keys import PathText
+from specdec.keys import PathText, defaults
 
 # It suits any target, and is what `auto` means outside a job.
 PLAIN_OBJECTIVE = {"loss": "cross_entropy", "slot_weights": "decay", "vocabulary": "sampled"}
+DEFAULTS = defaults("common")["train"]
 
 
 @dataclass
@@ -29,18 +30,18 @@ class TrainSettings:
     dtype: str
     compile: bool
     log_every: int
-    responses: str = "regenerate"
+    responses: str = DEFAULTS["responses"]
     loss: str = "cross_entropy"
     decay_gamma: float | None = None
-    selector_weight: float = 1.0
-    codebooks: str = "derived"
-    features: str = "memory"
+    selector_weight: float = DEFAULTS["selector_weight"]
+    codebooks: str = DEFAULTS["codebooks"]
+    features: str = DEFAULTS["features"]
     features_dir: PathText | None = None
-    accumulation: int = 1
-    activation_checkpointing: bool = False
+    accumulation: int = DEFAULTS["accumulation"]
+    activation_checkpointing: bool = DEFAULTS["activation_checkpointing"]
     checkpoint_seconds: float = 300
     validate_every: int | None = None
-    validation_prompts: int = 16
+    validation_prompts: int = DEFAULTS["validation_prompts"]
     sample_after: float = 0.0
 
     def __post_init__(self) -> None:

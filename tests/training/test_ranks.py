@@ -14,7 +14,7 @@ import yaml
 from accelerate.commands.config.config_args import load_config_from_file
 from runs import curve, rows, signalled, weights
 
-from specdec.cli import programs_root
+from specdec.keys import programs_root
 
 LAUNCH_FILES = programs_root() / "train"
 
