@@ -9,17 +9,19 @@ if TYPE_CHECKING:
     from specdec.engine.engine import Engine
     from specdec.engine.output import Output
     from specdec.errors import SpecdecError
+    from specdec.ops.tree import DraftTree
     from specdec.sampling.params import SamplingParams
     from specdec.targets.messages import Chat
 
 __all__ = ["Chat", "DraftInput", "Drafter", "Engine", "Output", "Proposal", "SamplingParams", "SpecdecError"]
-__all__ += ["evaluate", "run", "train"]
+__all__ += ["DraftTree", "evaluate", "run", "train"]
 
 # Imported on first use, so that `specdec --help` does not wait for torch.
 _HOMES = {
     "Chat": "targets.messages",
     "Drafter": "drafters.interface",
     "DraftInput": "drafters.interface",
+    "DraftTree": "ops.tree",
     "Proposal": "drafters.interface",
     "Engine": "engine.engine",
     "Output": "engine.output",

@@ -9,6 +9,7 @@ from torch import Tensor
 from specdec.cache.pages import CacheLayout
 from specdec.errors import SpecdecError
 from specdec.ops.batch import Batch
+from specdec.ops.tree import DraftTree
 from specdec.targets.target import Target
 
 
@@ -22,6 +23,7 @@ class DraftInput:
     temperature: Tensor  # [R]
     seeds: Tensor  # [R]
     hinted: bool = False  # whether a hint's guesses may be verified in place of the proposal
+    tree_nodes: int = 0  # the size of the tree that this step verifies, with the anchor; 0 for a chain
 
 
 @dataclass
@@ -29,9 +31,8 @@ class Proposal:
     tokens: Tensor  # [R, S] int64, the guesses for the S tokens after the anchor; S is below block_size
     candidates: Tensor | None = None  # [R, S, K] what else was considered at each place
     scores: Tensor | None = None  # [R, S, K] their unnormalised log-probabilities; with both, trees can be grown
-    pair_scores: Tensor | None = (
-        None  # [R, S, K, K] the scores after each candidate of the place before, if they differ
-    )
+    pair_scores: Tensor | None = None  # [R, S, K, K] the scores after each candidate of the place before
+    tree: DraftTree | None = None  # in place of candidates, where a guess depends on the whole path before it
 
 
 class Drafter(ABC):

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from specdec.drafters.interface import Proposal
-from specdec.errors import SpecdecError, require
+from specdec.errors import require
 from specdec.ops.step import Window
-from specdec.ops.tree import MAX_CANDIDATES
+from specdec.ops.tree import MAX_CANDIDATES, MAX_GUESSES, DraftTree
 
 
 def checked_drafts(proposal: Proposal, block: Window) -> Tensor:
@@ -18,9 +18,9 @@ def checked_drafts(proposal: Proposal, block: Window) -> Tensor:
     return drafts.to(block.tokens.device)
 
 
-def checked_scores(proposal: Proposal | None, block: Window) -> tuple[Tensor, Tensor] | tuple[None, None]:
+def checked_scores(proposal: Proposal, block: Window) -> tuple[Tensor, Tensor] | tuple[None, None]:
     """The candidates [R, S, K] and their scores [R, S, K, K] after each one before, if there are any."""
-    if proposal is None or proposal.candidates is None or not proposal.candidates.numel():
+    if proposal.candidates is None or not proposal.candidates.numel():
         return None, None
     candidates, places, pairs = proposal.candidates, list(proposal.tokens.shape), proposal.pair_scores is not None
     k, scores = candidates.shape[-1], proposal.pair_scores if pairs else proposal.scores
@@ -40,9 +40,15 @@ def checked_scores(proposal: Proposal | None, block: Window) -> tuple[Tensor, Te
     return candidates.to(scores.device), scores if pairs else scores[:, :, None].expand(-1, -1, k, -1)
 
 
-def usable_scores(proposal: Proposal | None, block: Window) -> tuple[Tensor, Tensor] | tuple[None, None]:
-    """For an engine that was not asked for trees, which must not fail over scores that no tree takes."""
-    try:
-        return checked_scores(proposal, block)
-    except SpecdecError:
-        return None, None
+def checked_tree(tree: DraftTree, block: Window) -> DraftTree:
+    tokens, parents, scores = tree
+    rows, count = len(block.anchors), tokens.shape[-1] if tokens.ndim else 0
+    require(
+        tokens.shape == parents.shape == scores.shape == (rows, count)
+        and 0 < count <= MAX_GUESSES
+        and tokens.dtype == parents.dtype == torch.int64
+        and scores.is_floating_point(),
+        f"The drafter's tree has {', '.join(f'{x.dtype} {list(x.shape)}' for x in tree)}: "
+        f"give int64 tokens, int64 parents and float scores, all [{rows}, 1 to {MAX_GUESSES}].",
+    )
+    return DraftTree(*(x.to(block.tokens.device) for x in tree))

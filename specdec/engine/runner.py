@@ -7,17 +7,17 @@ from typing import NamedTuple
 from torch import Tensor
 
 from specdec.cache.pages import CacheLayout
-from specdec.drafters.interface import Drafter, DraftInput
+from specdec.drafters.interface import Drafter, DraftInput, Proposal
 from specdec.engine.backlog import Backlog
 from specdec.engine.drafts import CHAIN, NO_DRAFT, Draft
 from specdec.engine.hints import Hints
 from specdec.engine.isolation import isolated
 from specdec.engine.positions import ShiftedSlotState
-from specdec.engine.proposals import checked_drafts, checked_scores, usable_scores
+from specdec.engine.proposals import checked_drafts, checked_scores, checked_tree
 from specdec.engine.request import Request
 from specdec.engine.scheduler import Chunk
 from specdec.engine.state import SlotState
-from specdec.errors import require
+from specdec.errors import SpecdecError, require
 from specdec.hardware import upload
 from specdec.ops.step import Window
 from specdec.ops.tree import Growth, Tree
@@ -106,23 +106,40 @@ class Runner:
         """The window to verify. If that is a tree, also its shape and the drafter's own chain."""
         state, drafter = self.state, self.drafter
         block = state.window(slots, 1 if draft == NO_DRAFT else drafter.block_size)
-        request = DraftInput(block.batch, block.anchors, state.tokens, block.temperature, block.seeds, bool(hints))
+        nodes = (hints.chain_becomes if hints and draft == CHAIN else draft).nodes
+        by_row = block.batch, block.anchors, state.tokens, block.temperature, block.seeds
+        request = DraftInput(*by_row, hinted=bool(hints), tree_nodes=nodes)
         proposal = drafter.propose(request) if block.batch.width > 1 else None
         chain = None if proposal is None else checked_drafts(proposal, block)
-        if nodes := (hints.chain_becomes if hints and draft == CHAIN else draft).nodes:
-            asked_for_trees = draft != CHAIN and self.backlog is None
-            candidates, scores = (checked_scores if asked_for_trees else usable_scores)(proposal, block)
-            if candidates is not None:
-                hint = hints.branch(block, nodes - 1) if hints else None
-                tree = self.ops.grow_tree(block, candidates, scores, hint, nodes, self.growth)
+        if nodes and proposal is not None:
+            try:
+                tree = self.tree_from(proposal, block, nodes, hints)
+            except SpecdecError:
+                if draft != CHAIN and self.backlog is None:
+                    raise
+                tree = None  # an engine that was not asked for trees must not fail over scores that no tree takes
+            if tree is not None:
                 return state.tree_window(slots, tree), tree, chain
-            if draft != CHAIN and chain is not None and chain.shape[1]:
+            if draft != CHAIN and proposal.tokens.shape[1]:
                 self.note_lack_of_scores()
         if hints:
             chain = hints.chain(block, chain)
         if chain is None:
             return block if block.batch.width == 1 else state.window(slots, 1), None, None
         return state.window(slots, 1 + chain.shape[1], chain), None, None
+
+    def tree_from(self, proposal: Proposal, block: Window, nodes: int, hints: Hints | None) -> Tree | None:
+        """The likeliest paths of the proposal and the hints, or None if the proposal is only a chain."""
+        if proposal.tree is not None:
+            guesses = checked_tree(proposal.tree, block)
+            hint = hints.branch(block, nodes - 1) if hints else None
+            levels = min(nodes - 1, max(block.batch.width - 1, hint.tokens.shape[1] if hint else 0))
+            return self.ops.prune_tree(guesses.with_branch(hint) if hint else guesses, nodes, levels)
+        candidates, scores = checked_scores(proposal, block)
+        if candidates is None:
+            return None
+        hint = hints.branch(block, nodes - 1) if hints else None
+        return self.ops.grow_tree(block, candidates, scores, hint, nodes, self.growth)
 
     def prefill(self, chunks: Sequence[Chunk], finished: int, mode: Mode) -> Tensor | None:
         """Read pieces of prompts, of which the first `finished` end theirs and get a first token."""
@@ -177,5 +194,5 @@ class Runner:
 
     def note_lack_of_scores(self) -> None:
         if not self.lacks_scores and self.backlog is None:
-            log.warning("%s gives no candidates and scores, so it drafts chains", type(self.given_drafter).__name__)
+            log.warning("%s gives no tree and no scores, so it drafts chains", type(self.given_drafter).__name__)
         self.lacks_scores = True

@@ -45,6 +45,7 @@ class Ops:
     local_conv: Callable[..., Tensor]
     lookup: Callable[..., tuple[Tensor, Tensor]]
     pick: Callable[..., Tensor]
+    prune_tree: Callable[..., Tree]
     quantize: Callable[..., Activations]
     quantized_linear: Callable[..., Tensor]
     replay_commit: Callable[..., None]

@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 MAX_NODES = 64  # a node's ancestors are the bits of one int64
 MAX_CANDIDATES = 255  # an option, the hint's included, is a byte
+MAX_GUESSES = 1024  # of a drafter's own tree, which one program holds in its registers
 RAREST = -64.0  # a guess of lower log-probability never becomes a node
 
 
@@ -21,6 +23,22 @@ class Hint(NamedTuple):
 
     tokens: Tensor  # [R, H] int64
     logprobs: Tensor  # [R, H] float32, each given the ones before it; -inf ends a row's hint
+
+
+class DraftTree(NamedTuple):
+    """M guesses that a drafter grew itself, in any order. The anchor is not among them."""
+
+    tokens: Tensor  # [R, M] int64
+    parents: Tensor  # [R, M] int64, the index of the guess that each follows, or -1 after the anchor
+    scores: Tensor  # [R, M] the log-probability of the whole path to each
+
+    def with_branch(self, hint: Hint) -> "DraftTree":
+        """The hint's chain as further guesses."""
+        (rows, length), count = hint.tokens.shape, self.tokens.shape[1]
+        parents = torch.arange(count - 1, count - 1 + length, device=hint.tokens.device)
+        parents[:1].fill_(-1)
+        branch = hint.tokens, parents.expand(rows, -1), hint.logprobs.cumsum(dim=1)
+        return DraftTree(*(torch.cat(pair, dim=1) for pair in zip(self, branch, strict=True)))
 
 
 class Tree(NamedTuple):

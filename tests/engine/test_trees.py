@@ -10,7 +10,7 @@ import torch
 from tiny import BranchingDrafter, ScriptedDrafter, save_drafter, save_target
 from tiny_hybrid import FULL, LINEAR, chat, noise, save_hybrid
 
-from specdec import Drafter, Engine, Proposal, SamplingParams, SpecdecError
+from specdec import Drafter, DraftTree, Engine, Proposal, SamplingParams, SpecdecError
 from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
 from specdec.drafters.dflash.drafter import DFlashDrafter
 from specdec.drafters.small_model import ModelDrafter
@@ -39,6 +39,34 @@ class Recording(BranchingDrafter):
         self.recorder = FeatureRecorder(self.feature_layers)
         self.recorder.attach(target, layout)
         self.observe = self.recorder.observe
+
+
+class Growing(ScriptedDrafter):
+    """Grows a tree of its own, whose right path takes the second guess at the third place."""
+
+    def __init__(self, answers, garbage=False):
+        super().__init__(answers, [6], block_size=6)
+        self.garbage, self.asked = garbage, set()
+
+    def attach(self, target, layout):
+        super().attach(target, layout)
+        with layout.device:
+            self.parents = torch.tensor([-1, 0, 1, 2, 3, 1])
+            self.scores = -torch.tensor([0.1, 0.2, 1.5, 1.6, 1.7, 0.5])
+
+    def propose(self, request):
+        self.asked.add(request.tree_nodes)
+        right = super().propose(request).tokens
+        chain = right + (self.ahead == 2)
+        if not request.tree_nodes:
+            return Proposal(chain)
+        tokens = torch.cat([right, chain[:, 2:3]], dim=1)
+        tree = DraftTree(tokens, self.parents.expand_as(tokens), self.scores.expand_as(tokens))
+        if self.garbage:  # each guess four times over, and any of its three parts may be spoilt
+            odd = [-1, -7, 2, 5, 23, 24, 2**40], [-1, -7, 2, 5, 23, 24, 2**40], [torch.nan, torch.inf, -torch.inf, 9]
+            spoilt = [torch.tensor(values)[torch.randint(len(values), (len(tokens), 24))] for values in odd]
+            tree = DraftTree(*(x.repeat(1, 4).where(torch.rand(y.shape) < 0.7, y) for x, y in zip(tree, spoilt)))
+        return Proposal(chain, tree=tree)
 
 
 @pytest.fixture(scope="module")
@@ -164,6 +192,38 @@ def test_dflash_trees_keep_more_than_chains(models, tmp_path, kind):
     assert acceptance(trees) > acceptance(chains)
 
 
+@pytest.mark.parametrize(("nodes", "kept"), [(None, 3), (4, 3), (5, 4), (16, 6)])
+def test_the_best_nodes_of_a_drafters_own_tree_are_verified(models, nodes, kept):
+    model = models("dense")
+    drafter = Growing(model.answers)
+    outputs, _ = decode(build(model, drafter, draft="tree" if nodes else "chain", tree_nodes=nodes), model.prompts)
+    assert_same(outputs, model.answers)
+    assert set(outputs[0].step_lengths[:-1]) == {kept} and drafter.asked == {nodes or 0}
+
+
+@pytest.mark.parametrize("hinted", [False, True])
+def test_garbage_in_a_drafters_own_tree_changes_no_token(model, monkeypatch, hinted):
+    torch.manual_seed(0)
+    random = Random(0)
+    choose_from(monkeypatch, lambda drafts: random.choice(drafts))
+    engine = build(model, Growing(model.answers, garbage=True), draft="auto", tree_nodes=16)
+    outputs = engine.generate(
+        model.prompts, PARAMS, hints=[a.token_ids[:30] if hinted else None for a in model.answers]
+    )
+    assert [output.token_ids for output in outputs] == [answer.token_ids for answer in model.answers]
+    assert (max(max(output.step_lengths) for output in outputs) > 6) == hinted  # only a hint reaches past the block
+
+
+@pytest.mark.parametrize("shapes", [[(1, 4), (1, 3), (1, 4)], [(2, 4)] * 3, [(1, 1025)] * 3, [(1, 0)] * 3, [()] * 3])
+def test_a_tree_of_a_wrong_shape_is_refused(models, shapes):
+    drafter, (tokens, parents, scores) = Silent(), map(torch.zeros, shapes)
+    drafter.propose = lambda _: Proposal(
+        torch.zeros(1, 1).long(), tree=DraftTree(tokens.long(), parents.long(), scores)
+    )
+    with pytest.raises(SpecdecError, match=r"tree has .* all \[1, 1 to 1024\]"):
+        build(models("dense"), drafter, draft="tree").generate([[1]], PARAMS[0])
+
+
 class Silent(Drafter):
     block_size = 2
 
@@ -259,6 +319,16 @@ def test_graphs_replay_trees(model, draft, monkeypatch):
     assert_same(outputs, model.answers, atol)
     if draft == "tree":
         torch.testing.assert_close(features, model.features, atol=atol, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("hinted", [False, True])
+def test_graphs_replay_a_drafters_own_tree(model, hinted):
+    settings = SIZES | {"draft": "tree", "tree_nodes": 16}
+    engine = Engine.from_pretrained(model.folder, Growing(model.answers), "cuda", "float32", **settings)
+    outputs = engine.generate(model.prompts, PARAMS, hints=[a.token_ids if hinted else None for a in model.answers])
+    assert [output.token_ids for output in outputs] == [answer.token_ids for answer in model.answers]
+    assert engine.uses_graphs and min(outputs[0].step_lengths[:-1]) >= 6
 
 
 @pytest.mark.gpu

@@ -12,7 +12,7 @@ from specdec.ops.delta import DeltaInputs, DeltaShape
 from specdec.ops.formats import InputFormat
 from specdec.ops.step import Slots
 from specdec.ops.table import load_ops
-from specdec.ops.tree import Growth, Hint
+from specdec.ops.tree import DraftTree, Growth, Hint
 
 
 def call_recurrent_ops(dtype, window=16):
@@ -34,6 +34,8 @@ def call_tree_ops(dtype, nodes=64, k=16):
     tree = ops.grow_tree(
         ops.window(state, row, 32, None, None), ints, floats, Hint(chain, floats[..., 0, 0]), nodes, Growth()
     )
+    guesses = ints.new_empty(1, 610)
+    ops.prune_tree(DraftTree(guesses, guesses, guesses.float()), nodes, 7)
     window = ops.window(state, row, nodes, tree.drafts, tree.depths)
     path, batch = ops.tree_path(tree, window.tokens, window.tokens, chain), window.batch
     batch.ancestors, q, cache = tree.ancestors, *(torch.empty(nodes, heads, 64, dtype=dtype) for heads in (9, 3))

@@ -13,7 +13,7 @@ from ops.delta_cases import rows_batch
 from specdec.ops.batch import lineage
 from specdec.ops.pick.noise import gumbel
 from specdec.ops.table import load_ops
-from specdec.ops.tree import Growth, Hint, Tree
+from specdec.ops.tree import DraftTree, Growth, Hint, Tree
 
 REFERENCE, KERNELS, GROWTH = load_ops("reference"), load_ops("triton"), Growth(1.3, 0.1)
 BOTH = pytest.mark.parametrize("ops", [REFERENCE, KERNELS], ids=["reference", "kernel"])
@@ -106,6 +106,59 @@ def test_scores_that_are_no_numbers_end_a_branch(ops, device):
     scores[0], scores[1, 1], scores[2, 0, :, 1] = torch.nan, -torch.inf, -torch.inf
     tree = ops.grow_tree(block, candidates, scores, None, 16, GROWTH)
     assert [len(paths_of(tree, row)) for row in range(3)] == [1, 3, 8]
+
+
+def grown_tree(rows, count, device):
+    """Distinct tokens in a random order, so that a parent may come after its child. Also each row's paths' scores."""
+    tokens, parents, scores, paths = [], [], [], []
+    for _ in range(rows):
+        order, found = torch.randperm(count).tolist(), {(): 0.0}
+        for token in order:
+            before = list(found)[int(torch.randint(len(found), ()))]
+            found[*before, token] = found[before] - 0.01 - float(torch.rand(()))
+        by_token = sorted(list(found)[1:], key=lambda path: path[-1])
+        tokens.append(list(range(count)))
+        parents.append([(-1, *path)[-2] for path in by_token])
+        scores.append([found[path] for path in by_token])
+        paths.append(found)
+    return DraftTree(*(torch.tensor(x, device=device) for x in (tokens, parents, scores))), paths
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("count", "nodes", "levels"), [(90, 64, 9), (70, 9, 2), (3, 8, 7), (1, 2, 1), on_gpu(1024, 64, 7)]
+)
+def test_pruning_keeps_the_likeliest_paths_in_order(ops, count, nodes, levels, device):
+    guesses, scores = grown_tree(2, count, device)
+    tree = ops.prune_tree(guesses, nodes, levels)
+    for row, found in enumerate(scores):
+        expected = sorted((score for path, score in found.items() if len(path) <= levels), reverse=True)[:nodes]
+        paths = paths_of(tree, row)
+        assert len(set(paths)) == len(paths) and [found[path] for path in paths] == pytest.approx(expected, abs=1e-4)
+
+
+@BOTH
+def test_a_hinted_guess_that_is_in_the_tree_is_one_node_with_the_greater_chance(ops, device):
+    with device:
+        guesses = DraftTree(
+            torch.tensor([[5, 6, 7]]), torch.tensor([[-1, -1, 1]]), torch.tensor([[-1, -3, -3.5]]).half()
+        )
+        hint = Hint(torch.tensor([[6, 8, 9]]), torch.tensor([[-0.1, -2, -torch.inf]]))
+    assert paths_of(ops.prune_tree(guesses.with_branch(hint), 8, 3), 0) == [(), (6,), (6, 7), (5,), (6, 8)]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_any_guesses_are_pruned_to_a_tree(dtype, device):
+    with device:
+        parents, scores = torch.randint(-3, 8, (4, 40)), torch.randint(-9, 3, (4, 40)).to(dtype)
+        parents[:, 20:24] = torch.tensor([40, 64, 2**32 - 1, -(2**63)])
+        scores[:, 5:8], scores[3] = torch.tensor([torch.nan, torch.inf, -torch.inf]), torch.nan
+        guesses = DraftTree(torch.randint(-1, 3, (4, 40)), parents, scores)
+    tree, expected = (ops.prune_tree(guesses, 12, 3) for ops in (KERNELS, REFERENCE))
+    assert all(map(torch.equal, tree[:4], expected[:4]))
+    paths = [paths_of(tree, row) for row in range(4)]
+    assert all(len(set(row)) == len(row) for row in paths) and paths[3] == [()] and max(map(len, paths)) > 4
 
 
 @BOTH
