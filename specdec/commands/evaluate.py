@@ -4,13 +4,13 @@ from pathlib import Path
 
 from specdec.commands.report import report_run
 from specdec.errors import require
+from specdec.evaluation.original import check_original
 from specdec.evaluation.summary import require_lossless
 from specdec.jobs.evaluation import beside_trained, choose_drafter, evaluate_drafter
 from specdec.jobs.job import Job
-from specdec.jobs.original import check_original
 from specdec.jobs.settings import Settings
-from specdec.jobs.tracking import tracking
 from specdec.storage.claim import claimed
+from specdec.tracking import tracking
 
 
 def main(settings: Settings) -> Path:
@@ -20,8 +20,8 @@ def main(settings: Settings) -> Path:
     with claimed(settings.out, "eval.json"):
         job = Job(settings)
         drafter, samples = choose_drafter(job)
-        check_original(job)
-        with tracking(settings) as tracker:
+        check_original(job.frontend.config, settings.evaluate)
+        with tracking(job.out, settings.wandb, settings.without_text()) as tracker:
             result = evaluate_drafter(job, drafter, samples)
             tracker.log_evaluation(result)
             report_run(job.out, tracker)

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from specdec.errors import SpecdecError, require
-from specdec.jobs.tracking import Tracker
 from specdec.keys import PathText, defaults
 from specdec.report.document import render, save
 from specdec.report.notices import warnings_of
@@ -16,6 +15,7 @@ from specdec.report.runs import find_runs, read_runs
 from specdec.report.sections import build_sections
 from specdec.report.views import Section
 from specdec.report.wandb_views import wandb_views
+from specdec.tracking import Tracker
 
 log = logging.getLogger(__name__)
 DEFAULTS = defaults("report")

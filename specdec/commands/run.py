@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from specdec.commands.report import report_run
+from specdec.evaluation.original import check_original
 from specdec.evaluation.summary import require_lossless
 from specdec.jobs.drafters import DrafterSource
 from specdec.jobs.evaluation import evaluate_drafter, groups_to_leave_out, unseen_samples
-from specdec.jobs.original import check_original
 from specdec.jobs.settings import Settings
 from specdec.jobs.training import TRAINING_OUTPUTS, plan_training, track_training, train_drafter
 from specdec.jobs.training_job import TrainingJob, claimed_for_ranks
@@ -16,7 +16,7 @@ def main(settings: Settings) -> Path | None:
     """The first rank returns the path of eval.json."""
     with claimed_for_ranks(settings.out, *TRAINING_OUTPUTS, "eval.json"):
         job = TrainingJob(settings)
-        check_original(job)
+        check_original(job.frontend.config, settings.evaluate)
         groups_to_leave_out(job)
         plan, folder = plan_training(job), job.out / "drafter"
         with track_training(job, plan) as tracker:

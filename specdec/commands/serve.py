@@ -5,13 +5,13 @@ from dataclasses import asdict, dataclass
 from specdec.drafters.settings import DrafterSettings
 from specdec.engine.settings import EngineSettings
 from specdec.hardware import choose_device, choose_dtype
-from specdec.jobs.settings import TargetSettings
 from specdec.keys import PathText
 from specdec.server.run import run_server
 from specdec.server.settings import ServerSettings
 from specdec.server.wire import EngineProgram
 from specdec.targets.config import read_target_config
 from specdec.targets.frontend import Frontend
+from specdec.targets.settings import TargetSettings
 
 
 @dataclass

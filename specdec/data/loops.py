@@ -9,6 +9,7 @@ RUN_LENGTH = 32
 OCCURRENCES = 4
 TOKEN_CAP = 4096  # no page has this much on it
 NEARBY_TOKENS = 512
+TOKENS_BETWEEN_LOOP_CHECKS = 256  # of a response that is still being decoded
 
 # A run's hash is its dot product with these, modulo 2**64.
 _MULTIPLIERS = np.random.default_rng(0).integers(2**63, size=RUN_LENGTH, dtype=np.uint64) * 2 + 1

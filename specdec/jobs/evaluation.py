@@ -1,27 +1,35 @@
 """The stage that measures a drafter."""
 
 import logging
-from dataclasses import replace
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from specdec.data.documents import PageSample
 from specdec.data.samples import Sample
 from specdec.data.split import select_samples
 from specdec.drafters.folders import drafter_folder
+from specdec.engine.settings import EngineSettings
 from specdec.errors import SpecdecError, require
 from specdec.evaluation.evaluate import evaluate
+from specdec.evaluation.original import compare_with_original, describe_quantization
 from specdec.evaluation.summary import print_summary
-from specdec.jobs.context import add_context
 from specdec.jobs.drafters import DrafterSource, untrained_source
 from specdec.jobs.job import Job
-from specdec.jobs.original import describe_quantization
 from specdec.jobs.provenance import Provenance
 from specdec.jobs.resuming import evaluation_settings
 from specdec.jobs.settings import Settings
+from specdec.report.pieces import Speller
 from specdec.storage.files import write_json
 from specdec.storage.journal import Stages
+from specdec.targets.frontend import EncodedPrompt
+from specdec.targets.target import load_target
 
 log = logging.getLogger(__name__)
+
+PROMPT_CHARACTERS = 4000
 
 
 def trained_path(job: Job) -> str | Path:
@@ -76,17 +84,45 @@ def unseen_samples(job: Job, drafter: str | Path | None) -> list[Sample]:
 
 def evaluate_drafter(job: Job, drafter: DrafterSource, samples: list[Sample]) -> dict[str, Any]:
     hinted = list(job.encode(samples, job.settings.hints))
-    encoded = [(sample, replace(prompt, hint=())) for sample, prompt in hinted]
-    require(encoded, "None of the prompts to evaluate on could be read: see the lines above.")
+    require(hinted, "None of the prompts to evaluate on could be read: see the lines above.")
     target, settings = job.target(job.decoding_dtype), job.settings.evaluate
     engine = job.engine_for(samples)
     path = drafter.name if job.settings.drafter.is_trainable else job.settings.drafter.path
     stages = Stages(job.out / "eval.partial.jsonl", evaluation_settings(job, hinted, path), overwrite=True)
     result = evaluate(target, drafter.new, hinted, job.params, engine, settings, stages.recall)
     result = {"target": job.settings.target.path, "drafter": drafter.name} | result
-    result["quantization"] = describe_quantization(job, engine, drafter, [prompt for _, prompt in encoded], result)
-    add_context(result, job, engine, encoded)
+    compared = None
+    if settings.original is not None:
+        original = load_target(settings.original, job.device, job.decoding_dtype, job.settings.target.backend)
+        prompts, texts = [replace(prompt, hint=()) for _, prompt in hinted], [row["text"] for row in result["outputs"]]
+        compared = {"path": settings.original}
+        compared |= compare_with_original(original, drafter.new(), prompts, job.params, engine, texts, job.has_pages)
+    result["quantization"] = describe_quantization(target, engine, compared)
+    add_context(result, job, engine, hinted)
     write_json(job.out / "eval.json", result)
     stages.remove()
     print_summary(result, job.out / "eval.json")
     return result
+
+
+def add_context(
+    result: dict[str, Any], job: Job, engine: EngineSettings, encoded: Sequence[tuple[Sample, EncodedPrompt]]
+) -> None:
+    """What eval.json holds beside its measurements, so that a report needs neither the target nor the prompts."""
+    groups = {name: asdict(getattr(job.settings, name)) for name in ("target", "data", "evaluate")}
+    result["settings"] = groups | {"sampling": asdict(job.params), "engine": asdict(engine)}
+    result["settings"]["drafter.full_head"] = job.settings.drafter.full_head
+    result["settings"] |= {f"drafter.options.{key}": value for key, value in job.settings.drafter.options.items()}
+    is_folder = job.settings.drafter.is_trainable and Path(result["drafter"]).is_dir()
+    provenance = Provenance.read(drafter_folder(result["drafter"])) if is_folder else None
+    result["trained_with"] = provenance and provenance.made_with
+
+    speller = None if job.frontend.tokenizer is None else Speller(job.frontend.tokenizer)
+    for output, (sample, prompt) in zip(result["outputs"], encoded, strict=True):
+        if speller is not None:
+            output["pieces"] = speller.pieces(output["token_ids"])
+            output["refused_pieces"] = speller.refused_pieces(output["refused_ids"])
+        if isinstance(sample, PageSample):
+            output["page"] = {"file": os.fsencode(sample.path).decode(errors="replace"), "digest": sample.group}
+        elif text := job.frontend.decode(prompt.token_ids):
+            output["prompt"] = text if len(text) <= PROMPT_CHARACTERS else "\u2026" + text[-PROMPT_CHARACTERS:]

@@ -10,10 +10,10 @@ from specdec.drafters.settings import DrafterSettings
 from specdec.engine.engine import Engine
 from specdec.engine.settings import EngineSettings
 from specdec.jobs.drafters import untrained_source
-from specdec.jobs.settings import TargetSettings
 from specdec.server.worker import run_worker
 from specdec.targets.config import read_target_config
 from specdec.targets.frontend import Frontend
+from specdec.targets.settings import TargetSettings
 from specdec.targets.target import load_target
 
 MAX_LEN_WITH_IMAGES = 8192  # a page takes about 1,000 tokens, and a dense one's markup over 3,000 more

@@ -1,30 +1,18 @@
 """Every key of the commands, as dataclasses. The defaults and their meanings are in configs/."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from specdec.drafters.settings import DrafterSettings
 from specdec.engine.settings import EngineSettings
-from specdec.errors import require, require_choice, require_positive
+from specdec.errors import require, require_positive
 from specdec.evaluation.evaluate import EvaluateSettings
 from specdec.keys import FreeText, PathText, defaults
-from specdec.quant.layers import Execution
+from specdec.targets.settings import TargetSettings
+from specdec.tracking import WandbSettings
 from specdec.training.settings import TrainSettings
 
-COMMON, DATA, TARGET = defaults("common"), defaults("data/default"), defaults("target/base")
-
-
-@dataclass
-class TargetSettings:
-    path: PathText
-    dtype: str
-    backend: str
-    fuse_quantization: bool = TARGET["fuse_quantization"]
-    fp4_activations: bool | None = None
-    generation_config: str = TARGET["generation_config"]
-
-    def execution(self) -> Execution:
-        return Execution(self.fuse_quantization, self.fp4_activations)
+COMMON, DATA = defaults("common"), defaults("data/default")
 
 
 @dataclass
@@ -77,17 +65,6 @@ class RegenerateSettings:
 
 
 @dataclass
-class WandbSettings:
-    project: str
-    name: str | None
-    mode: str
-    group: str | None = None
-
-    def __post_init__(self) -> None:
-        require_choice("wandb.mode", self.mode, ("auto", "online", "offline", "disabled"))
-
-
-@dataclass
 class Settings:
     out: PathText
     overwrite: bool
@@ -107,3 +84,9 @@ class Settings:
 
     def __post_init__(self) -> None:
         require(0 <= self.seed < 2**31, f"seed is {self.seed}: give an integer from 0 to {2**31 - 1}.")
+
+    def without_text(self) -> dict[str, Any]:
+        """As wandb may have them."""
+        keys = asdict(self)
+        del keys["prompt"], keys["data"]["instruction"], keys["data"]["template"]
+        return keys

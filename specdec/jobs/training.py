@@ -13,10 +13,10 @@ from specdec.errors import SpecdecError, require
 from specdec.jobs.examples import Responses, gather_examples, open_responses
 from specdec.jobs.provenance import Provenance
 from specdec.jobs.resuming import model_fingerprint
-from specdec.jobs.tracking import Tracker, tracking
 from specdec.jobs.training_job import TrainingJob
 from specdec.jobs.validation import Validation
 from specdec.storage.files import first_difference, replacing_folder, require_room
+from specdec.tracking import Tracker, tracking
 from specdec.training.checkpoints import Checkpoints
 from specdec.training.loop import Figures, Loop
 from specdec.training.ranks import launched_with
@@ -91,10 +91,8 @@ def plan_training(job: TrainingJob) -> Plan | None:
 
 
 def track_training(job: TrainingJob, plan: Plan | None) -> AbstractContextManager[Tracker]:
-    settings = job.settings
-    if not job.ranks.is_main:
-        settings = replace(settings, wandb=replace(settings.wandb, mode="disabled"))
-    return tracking(settings, resumes=plan is None or plan.checkpoints.resumes)
+    wandb = job.settings.wandb if job.ranks.is_main else replace(job.settings.wandb, mode="disabled")
+    return tracking(job.out, wandb, job.settings.without_text(), resumes=plan is None or plan.checkpoints.resumes)
 
 
 def train_drafter(job: TrainingJob, plan: Plan, tracker: Tracker) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import tee
 from time import perf_counter
 
-from specdec.data.loops import is_loop
+from specdec.data.loops import TOKENS_BETWEEN_LOOP_CHECKS, is_loop
 from specdec.data.samples import Sample
 from specdec.engine.engine import Engine
 from specdec.engine.recorder import FeatureRecorder
@@ -16,8 +16,6 @@ from specdec.targets.frontend import EncodedPrompt
 from specdec.targets.target import Target
 from specdec.training.examples import Example
 from specdec.training.responses import Response
-
-TOKENS_BETWEEN_LOOP_CHECKS = 256
 
 
 def regenerate(

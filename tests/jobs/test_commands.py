@@ -14,7 +14,7 @@ from tiny_vision import save_image_target, write_pdf
 from specdec import Engine, SamplingParams, cli
 from specdec.commands.quantize import QuantizeSettings
 from specdec.engine.hints import Hints
-from specdec.jobs.tracking import wandb_mode
+from specdec.tracking import wandb_mode
 
 QUICK = ["device=cpu", "train.dtype=float32", "drafter.block_size=4", "drafter.layers=1", "drafter.selector_rank=8"]
 QUICK += [

@@ -14,11 +14,11 @@ from tiny_vision import write_pdf
 
 from specdec.commands.report import ReportSettings, report_run
 from specdec.data.samples import file_digest
-from specdec.jobs.tracking import tracking
 from specdec.report import charts
 from specdec.report.runs import read_run
 from specdec.report.sections import build_sections
 from specdec.report.views import Plot, Series
+from specdec.tracking import tracking
 
 
 def page(folder="run"):
@@ -201,9 +201,8 @@ def test_wandb_gets_the_tables_and_plots_but_no_text(tmp_path, monkeypatch):
     fault = {"name": "Secret name", "index": 1, "near_tie": False}
     result = evaluation([secret], differences=[fault], settings={"data": {"instruction": "Secret"}})
     out = write_run(tmp_path / "run", FILES | {"eval.json": result})
-    with tracking(
-        settings_of(f"out={out}", "device=cpu", "wandb.mode=offline", "data.template='Secret {prompt}'")
-    ) as tracker:
+    settings = settings_of(f"out={out}", "device=cpu", "wandb.mode=offline", "data.template='Secret {prompt}'")
+    with tracking(out, settings.wandb, settings.without_text()) as tracker:
         report_run(out, tracker)
     tables = [json.loads(path.read_text()) for path in out.glob("wandb/offline-run-*/files/media/**/*.table.json")]
     rows = [table["data"] for table in tables]

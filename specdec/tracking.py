@@ -5,19 +5,29 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from netrc import NetrcParseError, netrc
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 from uuid import uuid4
 
-from specdec.errors import SpecdecError, first_line
-from specdec.jobs.settings import Settings
+from specdec.errors import SpecdecError, first_line, require_choice
 from specdec.storage.claim import check_output
 from specdec.storage.files import check_version, read_json, write_json, write_text, writing
 
 FORMAT_VERSION = 1
+
+
+@dataclass
+class WandbSettings:
+    project: str
+    name: str | None
+    mode: str
+    group: str | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("wandb.mode", self.mode, ("auto", "online", "offline", "disabled"))
 
 
 @dataclass
@@ -45,18 +55,16 @@ class Tracker:
 
 
 @contextmanager
-def tracking(settings: Settings, resumes: bool | None = None) -> Iterator[Tracker]:
+def tracking(
+    out: Path, settings: WandbSettings, config: dict[str, Any], resumes: bool | None = None
+) -> Iterator[Tracker]:
     """Training says whether it `resumes`, and then continues the wandb run that it began."""
     import wandb
 
-    out = Path(settings.out)
-    config = asdict(settings)
-    del config["prompt"], config["data"]["instruction"], config["data"]["template"]
     # The console would carry text, and the metadata the command line.
     quiet = wandb.Settings(silent=True, console="off", x_disable_meta=True, disable_git=True, disable_code=True)
-    mode: Any = wandb_mode(settings.wandb.mode)
-    name = settings.wandb.name or out.name
-    options: dict[str, Any] = {"project": settings.wandb.project, "name": name, "group": settings.wandb.group}
+    mode: Any = wandb_mode(settings.mode)
+    options: dict[str, Any] = {"project": settings.project, "name": settings.name or out.name, "group": settings.group}
     if mode != "disabled":
         check_output(out / "wandb", is_folder=True)
     if resumes is not None and mode != "disabled":
