@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from specdec.keys import programs_root
-from specdec.overrides.conversion import log_to_console
 from specdec.overrides.mapping import settings_from
 from specdec.overrides.schema import Schema
+from specdec.progress import log_to_console
 from specdec.storage.files import read_json
 
 

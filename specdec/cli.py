@@ -29,7 +29,7 @@ COMMANDS = {
     "quantize": Program("calibrate and write a mixed-precision checkpoint", "serve/quantize.py"),
     "bench": Program("time the engine and its kernels", "serve/bench.py"),
     "serve": Program("answer OpenAI's API over HTTP", "serve/serve.py"),
-    "report": Program("write one HTML page from one or more runs", "serve/report.py", "runs"),
+    "report": Program("write one HTML page from one or more runs", "serve/report.py", folder_key="runs"),
 }
 
 USER_FAULT = 2

@@ -38,3 +38,9 @@ class ConsoleHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         console.print(self.format(record), soft_wrap=True)
+
+
+def log_to_console() -> None:
+    logger = logging.getLogger("specdec")
+    logger.handlers, logger.propagate = [ConsoleHandler()], False
+    logger.setLevel(logging.INFO)

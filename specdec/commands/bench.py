@@ -54,29 +54,26 @@ class BenchSettings:
 @dataclass
 class Suite:
     title: str
-    needs_gpu: bool
-    run: Callable[[BenchSettings, torch.device], list[dict[str, Any]]]
+    group: str  # of the keys that `run` gets
+    run: Callable[[Any, torch.device], list[dict[str, Any]]]
+    needs_gpu: bool = False
+    reads_models: bool = False  # then it is never recalled, since their weights and data may have changed
 
 
 FORCED = "with random weights and forced acceptance"
 SUITES = {
-    "decode": Suite(f"Per user, {FORCED}", False, lambda settings, device: time_decoding(settings.standard, device)),
-    "ladder": Suite(f"The ladder, {FORCED}", True, lambda settings, device: time_ladder(settings.standard, device)),
-    "profile": Suite(f"A step, {FORCED}", True, lambda settings, device: profile_steps(settings.standard, device)),
-    "check": Suite("Unforced, with random weights", False, lambda own, device: check_decoding(own.standard, device)),
-    "kernels": Suite(
-        "Recurrent kernels, per layer", True, lambda settings, device: time_kernels(settings.recurrent, device)
-    ),
-    "memory": Suite("Recurrent memory, per request", False, lambda settings, _: measure_memory(settings.recurrent)),
-    "training": Suite("A training step", False, lambda settings, device: time_training(settings.training, device)),
-    "server": Suite("Streaming clients", False, lambda settings, device: compare_with_engine(settings.server, device)),
-    "drafts": Suite(
-        "Each draft, and the automatic choice", False, lambda own, device: compare_drafts(own.drafts, device)
-    ),
-    "gemms": Suite("The 4B body's GEMMs, microseconds", True, lambda own, device: time_gemms(own.quantized, device)),
-    "fusions": Suite("Fused rounding, microseconds", True, lambda own, device: time_fusions(own.quantized, device)),
+    "decode": Suite(f"Per user, {FORCED}", "standard", time_decoding),
+    "ladder": Suite(f"The ladder, {FORCED}", "standard", time_ladder, needs_gpu=True),
+    "profile": Suite(f"A step, {FORCED}", "standard", profile_steps, needs_gpu=True),
+    "check": Suite("Unforced, with random weights", "standard", check_decoding),
+    "kernels": Suite("Recurrent kernels, per layer", "recurrent", time_kernels, needs_gpu=True),
+    "memory": Suite("Recurrent memory, per request", "recurrent", lambda settings, _: measure_memory(settings)),
+    "training": Suite("A training step", "training", time_training),
+    "server": Suite("Streaming clients", "server", compare_with_engine, reads_models=True),
+    "drafts": Suite("Each draft, and the automatic choice", "drafts", compare_drafts, reads_models=True),
+    "gemms": Suite("The 4B body's GEMMs, microseconds", "quantized", time_gemms, needs_gpu=True),
+    "fusions": Suite("Fused rounding, microseconds", "quantized", time_fusions, needs_gpu=True),
 }
-READ_MODELS = ("server", "drafts")  # never recalled, since their weights and data may have changed
 
 
 def main(settings: BenchSettings) -> None:
@@ -95,9 +92,10 @@ def main(settings: BenchSettings) -> None:
         for name in settings.suites:
             if name not in skipped:
                 torch.manual_seed(settings.seed)
-                recall = compute_anew if name in READ_MODELS else stages.recall
-                results[name] = recall(name, partial(SUITES[name].run, settings, device))
-                print_rows(SUITES[name].title, results[name])
+                suite = SUITES[name]
+                recall = compute_anew if suite.reads_models else stages.recall
+                results[name] = recall(name, partial(suite.run, getattr(settings, suite.group), device))
+                print_rows(suite.title, results[name])
                 # After each suite, so that one that fails loses none of the others.
                 write_json(path, {"format_version": FORMAT_VERSION, **about, "skipped": skipped, "suites": results})
         stages.remove()

@@ -2,23 +2,27 @@
 
 import os
 import sys
+from argparse import ArgumentParser
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from io import StringIO
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import hydra
 import yaml
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from specdec.errors import SpecdecError
-from specdec.overrides.conversion import start_job
+from specdec.errors import SpecdecError, require
 from specdec.overrides.faults import explained_faults
-from specdec.overrides.options import as_flags, split_options
-from specdec.overrides.resolvers import register_resolvers
+from specdec.overrides.resolvers import home, register_resolvers
 from specdec.overrides.schema import Schema
 from specdec.overrides.words import Words
+from specdec.progress import log_to_console
+
+INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
 
 class Jobs:
@@ -31,14 +35,24 @@ class Jobs:
 
     def run(self, config: DictConfig) -> None:
         self.count += 1
+        log_to_console()
         try:
             with explained_faults(self.schema):
-                settings = start_job(config, self.schema.settings)
+                settings = self.settings(config)
             self.schema.job(settings)
         except Exception as error:
             if os.getpid() != self.process:  # a launcher plugin's worker, whose list nobody reads
                 raise
             self.errors.append(error)
+
+    def settings(self, config: DictConfig) -> Any:
+        """In a sweep, a job's `out` is a folder of its own in the one given."""
+        runner = HydraConfig.get()
+        in_sweep = runner.mode == RunMode.MULTIRUN
+        settings = self.schema.checked(config, runner.runtime.output_dir if in_sweep or runner.run.dir != "." else None)
+        if in_sweep and hasattr(settings, "wandb"):
+            settings.wandb.group = settings.wandb.group or Path(settings.out).parent.name
+        return settings
 
     def raise_first_error(self) -> None:
         for error in self.errors:
@@ -60,7 +74,7 @@ def launch(program: Path, schema: Schema, arguments: list[str]) -> None:
     jobs = Jobs(schema)
     with explained_faults(schema, words):
         if "shell_completion" not in options:  # whose words are no keys
-            words = Words(words, schema, "multirun" in options, compose).overrides()
+            words = Words(words, schema, multirun="multirun" in options, compose=compose).overrides()
         run_hydra(program, words, options, jobs.run)
     jobs.raise_first_error()
 
@@ -69,3 +83,36 @@ def run_hydra(program: Path, overrides: list[str], options: dict[str, Any], task
     sys.argv = [str(program), *overrides, *as_flags(options)]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises errors, where it would print them and exit
     hydra.main(config_path=None, version_base="1.3")(task)()
+
+
+class Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise SpecdecError(f"{message}; settings are written key=value, and --help lists them")
+
+
+def split_options(arguments: list[str], program: Path) -> tuple[list[str], dict[str, Any]]:
+    """The words, and the options that were given, such as {"multirun": True}."""
+    parser = Parser(add_help=False)
+    parser.add_argument("words", nargs="*")
+    for flags in (["--help", "-h"], ["--hydra-help"], ["--version"], ["--resolve"]):
+        parser.add_argument(*flags, action="store_true")
+    for flags in (["--config-dir", "-cd"], ["--config-name", "-cn"], ["--config-path", "-cp"], ["--package", "-p"]):
+        parser.add_argument(*flags)
+    parser.add_argument("--experimental-rerun")
+    modes = parser.add_mutually_exclusive_group()
+    for flags in (["--run", "-r"], ["--multirun", "-m"], ["--shell-completion", "-sc"]):
+        modes.add_argument(*flags, action="store_true")
+    modes.add_argument("--cfg", "-c", choices=("job", "hydra", "all"))
+    modes.add_argument("--info", "-i", choices=INFO, nargs="?", const="all")
+
+    options = {name: value for name, value in vars(parser.parse_intermixed_args(arguments)).items() if value}
+    require("resolve" not in options or options.keys() & {"cfg", "help"}, "--resolve goes with --cfg job or --help")
+    if "config_dir" in options:
+        options["config_dir"] = home(options["config_dir"])
+    configs = options.get("config_path", "../configs")
+    options["config_path"] = configs if "://" in configs else os.path.normpath(program.parent / configs)
+    return options.pop("words", []), {"config_name": program.stem} | options
+
+
+def as_flags(options: dict[str, Any]) -> list[str]:
+    return [f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in options.items()]

@@ -13,7 +13,6 @@ from omegaconf import OmegaConf, open_dict
 
 from specdec.errors import require
 from specdec.keys import PathText
-from specdec.overrides.conversion import checked_settings
 from specdec.overrides.faults import explained_faults
 from specdec.overrides.resolvers import escaped, home, register_resolvers
 from specdec.overrides.schema import Schema
@@ -36,7 +35,7 @@ def settings_from(given: Mapping[str, Any], schema: Schema, configs: Path) -> An
             if schema.holds_value(key):
                 is_path = schema.types.get(key) == PathText and value is not None
                 OmegaConf.update(config, key, plain(home(value) if is_path else value), force_add=schema.is_open(key))
-        return checked_settings(config, schema.settings)
+        return schema.checked(config)
 
 
 def dotted(given: Mapping[str, Any], schema: Schema, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -68,4 +67,5 @@ def own_hydra(configs: Path) -> Iterator[None]:
         with initialize_config_dir(str(configs), version_base="1.3"):
             yield
     finally:
-        GlobalHydra.instance().hydra = callers
+        if callers is not None:
+            GlobalHydra.instance().initialize(callers)

@@ -1,5 +1,6 @@
 """What a command's dataclasses say of its keys."""
 
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import fields, is_dataclass
 from functools import cached_property
@@ -7,7 +8,10 @@ from importlib import import_module
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
 
+from omegaconf import DictConfig, OmegaConf
+
 from specdec.keys import PathText
+from specdec.overrides.resolvers import by_device, escaped, home
 
 
 class Schema:
@@ -28,6 +32,14 @@ class Schema:
     def types(self) -> dict[str, Any]:
         """By dotted key, groups of keys included. `str | None` is given as `str`."""
         return dict(key_types(self.settings)) | ({self.folder_key: list[PathText]} if self.folder_key else {})
+
+    def checked(self, config: DictConfig, out: str | None = None) -> Any:
+        """The command's settings. `out` replaces the config's."""
+        typed = OmegaConf.merge(self.settings, config)
+        if "device" in config:  # or its fault would be told as that of the first key that depends on it
+            by_device(None, None, _root_=config)
+        typed.out = escaped(os.path.abspath(out or home(typed.out)))  # noqa: PTH100 - Path.resolve follows links
+        return OmegaConf.to_object(typed)
 
     def is_open(self, key: str) -> bool:
         """Whether it is a dict, such as drafter.options, or is in one. The user names a dict's entries."""

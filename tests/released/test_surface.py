@@ -14,7 +14,7 @@ from composing import settings_given
 
 import specdec as package
 from specdec import Engine, cli
-from specdec.overrides.options import as_flags, split_options
+from specdec.overrides.launch import as_flags, split_options
 from specdec.server.app import build_app
 from specdec.server.metrics import Metrics
 from specdec.server.schema import ChatBody, TextBody
