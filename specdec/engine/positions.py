@@ -10,13 +10,13 @@ from specdec.engine.state import SlotState
 from specdec.hardware import upload
 from specdec.ops.batch import Batch
 from specdec.sampling.sampler import Sampler
-from specdec.targets.qwen_vision import QwenVisionTower
+from specdec.targets.vision import MRopeTower
 
 
 class ShiftedSlotState(SlotState):
     """For M-RoPE, where an image takes fewer positions than cache cells. After the prompt, the gap is constant."""
 
-    def __init__(self, layout: CacheLayout, vocab_size: int, sampler: Sampler, vision: QwenVisionTower) -> None:
+    def __init__(self, layout: CacheLayout, vocab_size: int, sampler: Sampler, vision: MRopeTower) -> None:
         super().__init__(layout, vocab_size, sampler)
         self.vision = vision
         self.prompt_positions: dict[int, np.ndarray] = {}  # [3, L] by slot

@@ -24,8 +24,8 @@ from specdec.ops.tree import Growth, Tree
 from specdec.sampling.logprobs import append_logprobs
 from specdec.sampling.rules import Rules, RuleTables
 from specdec.sampling.sampler import Mode, Sampler
-from specdec.targets.qwen_vision import QwenVisionTower
 from specdec.targets.target import Target
+from specdec.targets.vision import MRopeTower
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class Runner:
         rules, vocab_size = target.frontend.generation.rules, target.config.vocab_size
         tables = None if rules == Rules() else RuleTables(rules, vocab_size, layout.device)
         self.sampler = Sampler(layout.slots, layout.device, self.ops, tables)
-        if isinstance(self.vision, QwenVisionTower):
+        if isinstance(self.vision, MRopeTower):
             self.state: SlotState = ShiftedSlotState(layout, vocab_size, self.sampler, self.vision)
         else:
             self.state = SlotState(layout, vocab_size, self.sampler)

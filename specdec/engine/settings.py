@@ -8,7 +8,6 @@ from specdec.engine.drafts import CHAIN, NO_DRAFT, Draft, tree_of
 from specdec.engine.runner import HintsAlone
 from specdec.errors import require, require_choice
 from specdec.hardware import free_bytes
-from specdec.ops.ring import MAX_WINDOW
 from specdec.ops.tree import MAX_NODES
 from specdec.quant.layers import FORMATS
 from specdec.targets.config import TargetConfig
@@ -98,7 +97,7 @@ class EngineSettings:
         if self.draft == "chain" or (obstacle and self.draft == "auto" and self.tree_nodes is None):
             return []
         require(obstacle is None, obstacle or "")
-        most = MAX_WINDOW if target.is_hybrid else MAX_NODES
+        most = min(target.family.max_window, MAX_NODES)
         nodes = self.tree_nodes or most
         require(nodes <= most, f"A hybrid target verifies trees of up to {most} nodes, not {nodes}: lower tree_nodes.")
         return [size for size in SMALLER_TREES if size < nodes and self.draft == "auto"] + [nodes]
@@ -108,8 +107,10 @@ class EngineSettings:
         if drafter.block_size == 1:
             return [NO_DRAFT]
         if isinstance(drafter, HintsAlone):
-            fits = drafter.block_size <= MAX_WINDOW or not target.is_hybrid
-            require(fits, f"A hybrid target verifies up to {MAX_WINDOW - 1} guesses: lower hint_tokens.")
+            most = target.family.max_window
+            require(
+                drafter.block_size <= most, f"A hybrid target verifies up to {most - 1} guesses: lower hint_tokens."
+            )
             return [NO_DRAFT, CHAIN] if self.draft == "auto" else [CHAIN]
         drafts = {"chain": [CHAIN], "tree": [], "auto": [NO_DRAFT, CHAIN]}[self.draft]
         drafts += map(tree_of, self.tree_sizes(target))

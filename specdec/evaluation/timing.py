@@ -13,7 +13,6 @@ from specdec.hardware import synchronize
 from specdec.progress import progress_bar
 from specdec.sampling.params import SamplingParams
 from specdec.targets.frontend import EncodedPrompt
-from specdec.targets.qwen_import import import_qwen_for
 from specdec.targets.target import Target
 from specdec.targets.weights import read_model
 
@@ -76,8 +75,7 @@ def transformers_speed(target: Target, prompt: EncodedPrompt, tokens: int = 64) 
     """Tokens per second of `generate` with its default settings at batch 1, prefill aside: the best of three."""
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-    if target.config.is_hybrid:
-        import_qwen_for(target.device)
+    target.config.family.prepare_transformers(target.device)
     loader = AutoModelForImageTextToText if target.config.reads_images else AutoModelForCausalLM
     model: Any
     if target.config.adapter is None:

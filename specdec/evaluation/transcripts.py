@@ -13,8 +13,8 @@ from specdec.hardware import upload
 from specdec.layers.attention import PagedAttention
 from specdec.ops.batch import Batch, locate
 from specdec.targets.frontend import EncodedPrompt
-from specdec.targets.qwen_vision import QwenVisionTower
 from specdec.targets.target import Target
+from specdec.targets.vision import MRopeTower
 
 PAGE_SIZE = 64
 TOKENS_PER_PASS = {"cpu": 2048, "cuda": 32768}
@@ -76,7 +76,7 @@ class Transcripts:
         indices = upload(np.concatenate([np.arange(length) for length in lengths]), device)
         cells = locate(table, PAGE_SIZE, upload(np.arange(len(rows)).repeat(lengths), device), indices)
         positions = indices
-        if isinstance(vision := self.target.vision, QwenVisionTower):
+        if isinstance(vision := self.target.vision, MRopeTower):
             own = [vision.positions(read_tokens(row), [*(row[0].tiles or ())])[0] for row in rows]
             positions = upload(np.concatenate(own, axis=1), device)
         edges, width = upload(offsets, device), int(lengths.max())

@@ -34,9 +34,6 @@ from specdec.targets.target import Target, load_target
 # max_tokens for text, where none is given. A CPU could not answer hundreds of prompts at length in minutes.
 TEXT_TOKENS = {"cpu": 80, "cuda": 256}
 ONE_PROMPT_TOKENS = 512
-# Prompts with images are not encoded ahead, so their length is not known. A page takes about 1,150 tokens,
-# and with Qwen3.5 up to 4,096.
-IMAGE_PROMPT_TOKENS, HYBRID_IMAGE_PROMPT_TOKENS = 2048, 5120
 MOST_WORKERS = 14
 
 
@@ -105,8 +102,9 @@ class Job:
         engine = self.settings.engine
         if engine.max_len:
             return engine
-        page_tokens = HYBRID_IMAGE_PROMPT_TOKENS if self.frontend.config.is_hybrid else IMAGE_PROMPT_TOKENS
-        longest = page_tokens if self.has_pages else self.lengths.longest(samples)
+        family = self.frontend.config.image_family
+        # Prompts with images are not encoded ahead, so their length is not known.
+        longest = family.page_tokens if family and self.has_pages else self.lengths.longest(samples)
         return replace(engine, max_len=min(self.context_limit, longest + self.params.max_tokens))
 
     @cached_property

@@ -3,24 +3,23 @@
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from specdec.errors import SpecdecError, first_line, require
-from specdec.layers.rotary import ROPE_TYPES, MultimodalRotary, Rotary
+from specdec.layers.rotary import Rotary
 from specdec.layers.shape import LayerShape
-from specdec.ops.delta import DeltaShape
 from specdec.quant.schemes import Schemes, read_schemes
 from specdec.storage.files import read_json
 from specdec.storage.hub import SMALL_FILES, find_base, find_folder
 from specdec.targets.adapter import check_adapter, resized_vocabulary
-from specdec.targets.generic_config import generic_fields
 
-TEXT_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_5_text")
-IMAGE_FAMILIES = ("idefics3", "smolvlm", "qwen3_5")
+if TYPE_CHECKING:
+    from specdec.targets.family import Family, ImageFamily
+
 TOKENIZER_FILES = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", "*.model")
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 GENERATION_FILE = "generation_config.json"
@@ -31,6 +30,8 @@ class TargetConfig:
     name: str  # the hub id or folder
     folder: Path  # with config.json; under an adapter, its base's
     source: PreTrainedConfig
+    family: "Family"  # of the language model
+    image_family: "ImageFamily | None"
     shape: LayerShape
     windows: tuple[int | None, ...]  # per layer
     recurrent: tuple[bool, ...]  # per layer, whether Gated DeltaNet stands in for attention
@@ -40,10 +41,10 @@ class TargetConfig:
     tied_head: bool
     eos_token_ids: frozenset[int]
     reads_images: bool
-    quantization: Schemes | None = None
-    why_generic: str | None = None  # why transformers' layers run it, and not our decoder
-    adapter: Path | None = None  # the folder of one that is merged into the weights
-    generation: Mapping[str, Any] = field(default_factory=dict)  # what transformers takes for its generation config
+    quantization: Schemes | None
+    why_generic: str | None  # why transformers' layers run it, and not our decoder
+    adapter: Path | None  # the folder of one that is merged into the weights
+    generation: Mapping[str, Any]  # what transformers takes for its generation config
 
     @property
     def base(self) -> str:
@@ -68,10 +69,13 @@ class TargetConfig:
 
     @property
     def is_hybrid(self) -> bool:
+        """Whether it keeps a recurrent state beside its pages."""
         return self.shape.delta is not None
 
 
 def read_target_config(name: str | Path) -> TargetConfig:
+    from specdec.targets.families import families_of, why_generic  # their files import this one
+
     base, adapter = find_base(name)
     folder = find_folder(base, SMALL_FILES)
     raw = read_json(folder / "config.json")
@@ -101,67 +105,36 @@ def read_target_config(name: str | Path) -> TargetConfig:
         eos = [generation["eos_token_id"]]
     ends = [token for ids in eos if ids is not None for token in (ids if isinstance(ids, list) else [ids])]
     require(all(type(token) is int for token in ends), f"{name} has the eos_token_id {ends}: give token ids.")
-    shared: dict[str, Any] = {"eos_token_ids": frozenset(ends), "adapter": adapter, "generation": generation}
-    if why := why_generic(source):
-        require(not quantization, f"{name} is quantized, and {why}: use the original.")
-        return TargetConfig(str(name), folder, source, why_generic=why, **shared | generic_fields(name, source))
-    check_supported(name, text.model_type, TEXT_FAMILIES)
-    require(text.hidden_act == "silu", f"{name} uses the activation {text.hidden_act!r}: only silu is supported.")
+    why = why_generic(source)
+    require(not (why and quantization), f"{name} is quantized, and {why}: use the original.")
 
-    bias, hybrid = getattr(text, "attention_bias", False), text.model_type == "qwen3_5_text"
-    shape = LayerShape(
-        hidden=text.hidden_size,
-        intermediate=text.intermediate_size,
-        heads=text.num_attention_heads,
-        kv_heads=text.num_key_value_heads,
-        head_dim=getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads,
-        eps=text.rms_norm_eps,
-        qk_norm=hybrid or text.model_type == "qwen3",
-        qkv_bias=bias or text.model_type == "qwen2",
-        out_bias=bias,
-        mlp_bias=getattr(text, "mlp_bias", False),
-        gated=hybrid,
-        delta=delta_shape(text) if hybrid else None,
-    )
-    kinds = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
-    # Every Qwen3.5 has a vision tower. One that was saved without its processor still serves for text.
-    lacks_processor = hybrid and not first_with((adapter, folder), PROCESSOR_FILES)
+    family, image_family = families_of(name, source)
+    shape, kinds = family.layer_shape(text), family.layer_types(text)
+    has_processor = bool(first_with((adapter, folder), PROCESSOR_FILES))
     return TargetConfig(
         name=str(name),
         folder=folder,
         source=source,
+        family=family,
+        image_family=image_family,
         shape=shape,
         windows=tuple(text.sliding_window if kind == "sliding_attention" else None for kind in kinds),
         recurrent=tuple(kind == "linear_attention" for kind in kinds),
-        rotary=(MultimodalRotary if hybrid else Rotary)(text, shape.head_dim),
+        rotary=family.rotary(text, shape.head_dim),
         vocab_size=text.vocab_size,
-        max_positions=text.max_position_embeddings,
-        tied_head=bool(getattr(source, "tie_word_embeddings", False) or text.tie_word_embeddings),
-        reads_images=source.model_type in IMAGE_FAMILIES and not lacks_processor,
+        max_positions=family.max_positions(text),
+        tied_head=any(getattr(part, "tie_word_embeddings", False) for part in (source, text)),
+        eos_token_ids=frozenset(ends),
+        reads_images=image_family is not None and (has_processor or not image_family.processor_is_optional),
         quantization=quantization,
-        **shared,
+        why_generic=why,
+        adapter=adapter,
+        generation=generation,
     )
 
 
 def first_with(folders: Iterable[Path | None], patterns: Sequence[str]) -> Path | None:
     return next((folder for folder in folders if folder and any(any(folder.glob(p)) for p in patterns)), None)
-
-
-def why_generic(source: PreTrainedConfig) -> str | None:
-    """None for what our decoders serve, and for the image and hybrid families, which nothing else can serve."""
-    if source.model_type not in TEXT_FAMILIES + IMAGE_FAMILIES:
-        return f"specdec has no decoder of its own for {source.model_type!r}"
-    if source.model_type not in ("llama", "qwen2", "qwen3"):
-        return None
-    if source.hidden_act != "silu":
-        return f"specdec's decoder lacks the activation {source.hidden_act!r}"
-    kind = source.rope_parameters.get("rope_type", "default")
-    return None if kind in ROPE_TYPES else f"specdec's decoder lacks the RoPE scaling {kind!r}"
-
-
-def delta_shape(text: PreTrainedConfig) -> DeltaShape:
-    heads = text.linear_num_key_heads, text.linear_num_value_heads
-    return DeltaShape(*heads, text.linear_key_head_dim, text.linear_value_head_dim, text.linear_conv_kernel_dim)
 
 
 @contextmanager
@@ -177,7 +150,3 @@ def no_padding_warning() -> Iterator[None]:
         yield
     finally:
         logger.removeFilter(matters)
-
-
-def check_supported(name: str | Path, family: object, supported: tuple[str, ...]) -> None:
-    require(family in supported, f"{name} is a {family!r} model, which is not supported: use {', '.join(supported)}.")

@@ -1,12 +1,17 @@
-"""The decoder of the Llama, Qwen2 and Qwen3 families."""
+"""The decoder that the families share. The config says of each layer whether it attends or is a Gated DeltaNet."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+import torch
 from torch import Tensor, nn
 
+from specdec.cache.hybrid import HybridCache
 from specdec.cache.kv import KVCache
 from specdec.cache.pages import CacheLayout
-from specdec.layers.attention import Attention, PagedAttention
+from specdec.cache.recurrent import RECURRENT_CACHES, RecurrentCache
+from specdec.layers.attention import Attention, GatedAttention, PagedAttention
+from specdec.layers.delta import GatedDeltaNet
 from specdec.layers.fusion import load_weights
 from specdec.layers.linear import Linear
 from specdec.layers.mlp import MLP
@@ -20,21 +25,31 @@ from specdec.targets.config import TargetConfig
 class DecoderLayer(nn.Module):
     def __init__(self, config: TargetConfig, index: int, ops: Ops) -> None:
         super().__init__()
-        shape = config.shape
+        shape, self.recurrent = config.shape, config.recurrent[index]
+        in_cache = config.recurrent[:index].count(self.recurrent)  # each cache numbers only its own layers
         self.input_layernorm = RMSNorm(shape.hidden, shape.eps, ops)
-        self.self_attn = Attention(shape, index, causal=True, window=config.windows[index], ops=ops)
+        if self.recurrent:
+            self.linear_attn = GatedDeltaNet(shape, in_cache, ops)
+        else:
+            attention = GatedAttention if shape.gated else Attention
+            self.self_attn = attention(shape, in_cache, causal=True, window=config.windows[index], ops=ops)
         self.post_attention_layernorm = RMSNorm(shape.hidden, shape.eps, ops)
         self.mlp = MLP(shape, ops)
 
     def forward(self, x: Tensor, residual: Tensor | None, attend: PagedAttention) -> tuple[Tensor, Tensor]:
         """The layer's output is the sum of the two results; the next norm adds them."""
-        x, residual = self.input_layernorm(x, residual, self.self_attn.input_format)
-        x, residual = self.post_attention_layernorm(self.self_attn(x, attend), residual, self.mlp.input_format)
+        if self.recurrent:
+            assert isinstance(attend.cache, HybridCache)
+            x, residual = self.input_layernorm(x, residual, self.linear_attn.in_proj.input_format)
+            x = self.linear_attn(x, attend.cache.recurrent, attend.batch)
+        else:
+            x, residual = self.input_layernorm(x, residual, self.self_attn.input_format)
+            x = self.self_attn(x, attend)
+        x, residual = self.post_attention_layernorm(x, residual, self.mlp.input_format)
         return self.mlp(x), residual
 
 
 class Decoder(nn.Module):
-    layer_class: type[nn.Module] = DecoderLayer
     graph_safe = True
     has_plain_logits = True  # whether `finish_logits` changes nothing
     execution = Execution()  # of its quantized layers, and of its drafter's
@@ -43,7 +58,7 @@ class Decoder(nn.Module):
         super().__init__()
         self.config, self.ops = config, ops
         self.embed_tokens = nn.Embedding(config.vocab_size, config.shape.hidden)
-        self.layers = nn.ModuleList(self.layer_class(config, index, ops) for index in range(config.layers))
+        self.layers = nn.ModuleList(DecoderLayer(config, index, ops) for index in range(config.layers))
         self.norm = RMSNorm(config.shape.hidden, config.shape.eps, ops)
         self.lm_head = Linear(config.shape.hidden, config.vocab_size, bias=False)
 
@@ -71,7 +86,8 @@ class Decoder(nn.Module):
         load_weights(self, self.config.shape, tensors, self.config.name)
 
     def new_cache(self, layout: CacheLayout) -> KVCache:
-        return KVCache(layout, self.config.layers, self.config.shape.kv_heads, self.config.shape.head_dim)
+        sizes = self.config.attention_layers, self.config.shape.kv_heads, self.config.shape.head_dim
+        return HybridCache(layout, *sizes, self.states(layout)) if self.config.is_hybrid else KVCache(layout, *sizes)
 
     @property
     def cached_per_token(self) -> int:
@@ -79,4 +95,9 @@ class Decoder(nn.Module):
 
     def bytes_per_slot(self, layout: CacheLayout) -> int:
         """What a request takes in the cache beside its pages."""
-        return 0
+        return self.states(replace(layout, device=torch.device("meta"))).bytes_per_slot if self.config.is_hybrid else 0
+
+    def states(self, layout: CacheLayout) -> RecurrentCache:
+        config, kind = self.config, RECURRENT_CACHES[layout.recurrent_cache]
+        assert config.shape.delta is not None
+        return kind(layout, sum(config.recurrent), config.shape.delta, layout.window, self.ops)

@@ -1,8 +1,7 @@
 """From a user's prompt to token ids and image tiles, and from token ids back to text."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -16,8 +15,6 @@ from specdec.targets.chat_template import ChatTemplate
 from specdec.targets.config import TargetConfig
 from specdec.targets.generation_config import read_generation
 from specdec.targets.messages import Chat, Message, is_list_of, normalized
-from specdec.targets.processor import lay_out_images, load_processor
-from specdec.targets.qwen_processor import QwenProcessor
 
 # uint8 [3, H, W] each, in the order of the image tokens; stacked where the target gives them all one size
 Tiles = Tensor | list[Tensor]
@@ -47,12 +44,8 @@ class Frontend:
                 self.tokenizer = AutoTokenizer.from_pretrained(
                     folder or config.folder, config=source, trust_remote_code=False
                 )
-            if config.reads_images and config.is_hybrid:
-                self.processor = QwenProcessor(config, self.tokenizer)
-                self.lay_out_images: Callable[..., tuple[str, Tiles]] = self.processor.lay_out_images
-            elif config.reads_images:
-                self.processor = load_processor(config.processor_folder, self.tokenizer)
-                self.lay_out_images = partial(lay_out_images, self.processor)
+            if config.image_family and config.reads_images:
+                self.processor = config.image_family.load_processor(config, self.tokenizer)
         except SpecdecError:
             raise
         except Exception as error:  # the tokenizers package raises plain Exceptions
@@ -109,12 +102,12 @@ class Frontend:
             require(lone, f"{self.config.name} has no chat template: give each prompt as one piece of text.")
             return EncodedPrompt(self.tokenize(text if isinstance(text, str) else text.text, add_special_tokens=True))
         text, tiles = self.template.render(messages, chat), None
-        if images:
+        if images and (family := self.config.image_family):
             marker = self.processor.image_token
             require(
                 text.count(marker) == len(images), f"A message's text holds {marker}, which marks images: remove it."
             )
-            text, tiles = self.lay_out_images(text, [open_image(source) for source in images])
+            text, tiles = family.lay_out_images(self.processor, text, [open_image(source) for source in images])
         return EncodedPrompt(self.tokenize(text, add_special_tokens=False), tiles, opens_reply=True)
 
     def encode_hint(self, hint: Expected) -> list[int]:

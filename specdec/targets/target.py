@@ -17,8 +17,6 @@ from specdec.targets.config import TargetConfig, read_target_config
 from specdec.targets.decoder import Decoder
 from specdec.targets.frontend import Frontend
 from specdec.targets.generic_loading import load_generic
-from specdec.targets.hybrid import HybridDecoder
-from specdec.targets.qwen_vision import QwenVisionTower
 from specdec.targets.vision import VisionTower
 from specdec.targets.weights import read_weights
 
@@ -33,7 +31,7 @@ VISION_PREFIXES = ("vision_model.", "connector.", "visual.")
 class Target:
     decoder: Decoder
     frontend: Frontend
-    vision: VisionTower | QwenVisionTower | None
+    vision: VisionTower | None
 
     @property
     def config(self) -> TargetConfig:
@@ -76,9 +74,9 @@ def load_target(
         decoder.lm_head.weight = decoder.embed_tokens.weight
     decoder.load(tensors)
     prepack(decoder, ops)
-    load_vision = QwenVisionTower if config.is_hybrid else VisionTower.load
-    vision = load_vision(frontend, vision_tensors, device, dtype) if config.reads_images else None
-    return Target(decoder, frontend, vision)
+    if config.image_family and config.reads_images:
+        return Target(decoder, frontend, config.image_family.tower(frontend, vision_tensors, device, dtype))
+    return Target(decoder, frontend, None)
 
 
 def empty_decoder(
@@ -90,7 +88,7 @@ def empty_decoder(
     reader: Reader | None = None,
 ) -> Decoder:
     with torch.device("meta"):
-        decoder = (HybridDecoder if config.is_hybrid else Decoder)(config, ops)
+        decoder = config.family.decoder(config, ops)
     decoder.execution = execution or Execution()
     if reader is not None:  # before any memory is taken for the plain weights of these layers
         reader.install(decoder, config.shape, ops, decoder.execution)

@@ -1,71 +1,63 @@
-"""transformers' vision tower of the Idefics3 family, in front of our decoder."""
+"""What the families' vision towers share. Their layers are transformers', in front of our decoder."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AutoModel
 
-from specdec.hardware import upload
 from specdec.layers.fusion import load_weights
+from specdec.targets.config import TargetConfig
 from specdec.targets.frontend import Frontend
 
-# Tiles per pass: enough to fill a GPU, and on a CPU few enough to stay near its cache.
-TILES_AT_ONCE = {"cuda": 68, "cpu": 2}
 
+class VisionTower(nn.Module, ABC):
+    """Called with a list of requests' tiles, it gives each request's image tokens' embeddings [tokens, H]."""
 
-class VisionTower(nn.Module):
-    def __init__(self, frontend: Frontend) -> None:
+    def __init__(
+        self, frontend: Frontend, tensors: dict[str, Tensor], device: torch.device, dtype: torch.dtype
+    ) -> None:
         super().__init__()
-        whole = AutoModel.from_config(frontend.config.source, attn_implementation="sdpa")
-        self.vision_model, self.connector = whole.vision_model, whole.connector
-        self.positions: Tensor
-        self.image_token_id: int = frontend.config.source.image_token_id
-        # Tiles travel as bytes, a quarter of the size, and are scaled here as the processor would have.
-        images = frontend.processor.image_processor
-        scale = images.rescale_factor if images.do_rescale else 1.0
-        mean, std = (images.image_mean, images.image_std) if images.do_normalize else ([0.0] * 3, [1.0] * 3)
-        with torch.device("cpu"):
-            self.scale, self.mean, self.std = scale, torch.tensor(mean), torch.tensor(std)
-
-    @classmethod
-    def load(
-        cls, frontend: Frontend, tensors: dict[str, Tensor], device: torch.device, dtype: torch.dtype
-    ) -> "VisionTower":
+        config, images = frontend.config, frontend.processor.image_processor
+        config.family.prepare_transformers(device)
         with torch.device("meta"):
-            tower = cls(frontend)
-        tower.to(dtype).to_empty(device=device).requires_grad_(False).eval()
-        load_weights(tower, frontend.config.shape, tensors, frontend.config.name)
-        tower.mean, tower.std = tower.mean.to(device)[:, None, None], tower.std.to(device)[:, None, None]
-        tower.positions = tower.read_positions(frontend.processor.image_processor.max_image_size["longest_edge"])
-        return tower
+            self.build(config)
+        self.to(dtype).to_empty(device=device).requires_grad_(False).eval()
+        load_weights(self, config.shape, tensors, config.name)
+        self.image_token_id: int = config.source.image_token_id
+        self.scale = images.rescale_factor if images.do_rescale else 1.0
+        mean, std = (images.image_mean, images.image_std) if images.do_normalize else (0.0, 1.0)
+        self.mean, self.std = (torch.tensor(values, device=device).view(-1, 1, 1) for values in (mean, std))
 
-    def read_positions(self, side: int) -> Tensor:
-        """A full tile's position embeddings [1, patches, width].
+    @abstractmethod
+    def build(self, config: TargetConfig) -> None:
+        """Add the modules, under the names that the checkpoint has for them."""
 
-        transformers derives them from a mask at every call, which waits for the device. They are not always the
-        table in order, since it rounds coordinates in the model's dtype, so we record what it looks up.
+    def normalize(self, tiles: Tensor) -> Tensor:
+        """Tiles travel as bytes, a quarter of the size, and are scaled here as the processor would have."""
+        return (tiles.float() * self.scale - self.mean) / self.std
+
+
+class MRopeTower(VisionTower):
+    """Of a target with M-RoPE, where an image's tokens have their row and column for positions."""
+
+    token_side: int  # in pixels
+
+    def grid(self, image: Tensor) -> tuple[int, int]:
+        """Rows and columns of tokens."""
+        return image.shape[1] // self.token_side, image.shape[2] // self.token_side
+
+    def positions(self, prompt: list[int], images: Sequence[Tensor]) -> tuple[np.ndarray, int]:
+        """The prompt's rotary positions [3, L] in time, height and width, and how far later tokens' lie from indices.
+
+        An image's tokens share a time, and what follows them resumes at the largest position plus one.
         """
-        embeddings, device, dtype = self.vision_model.embeddings, self.vision_model.device, self.vision_model.dtype
-        patches = side // embeddings.patch_size
-        full = torch.ones(1, patches, patches, dtype=torch.bool, device=device)
-        looked_up: list[Tensor] = []
-        with embeddings.position_embedding.register_forward_hook(lambda _, ids, found: looked_up.append(found)):
-            embeddings(torch.zeros(1, 3, side, side, device=device, dtype=dtype), full)
-        return looked_up[0]
-
-    def forward(self, tiles: list[Tensor]) -> list[Tensor]:
-        """Each request's uint8 tiles [n, 3, S, S] to its image tokens' embeddings [n * tokens per tile, H]."""
-        device, dtype = self.vision_model.device, self.vision_model.dtype
-        everything = torch.cat([upload(part, device, torch.uint8) for part in tiles])
-        embeddings = []
-        for part in everything.split(TILES_AT_ONCE[device.type]):
-            pixels = ((part.float() * self.scale - self.mean) / self.std).to(dtype)
-            embeddings.append(self.embed(pixels))
-        return [part.flatten(0, 1) for part in torch.cat(embeddings).split([len(part) for part in tiles])]
-
-    def embed(self, pixels: Tensor) -> Tensor:
-        """[n, 3, S, S] to [n, tokens per tile, H]. Tiles are full, and with no mask attention can be flash."""
-        model = self.vision_model
-        # Contiguous, or every residual sum would inherit the convolution's layout and every norm would copy it.
-        patches = model.embeddings.patch_embedding(pixels).flatten(2).transpose(1, 2).contiguous()
-        hidden = model.encoder(patches + self.positions, attention_mask=None).last_hidden_state
-        return self.connector(model.post_layernorm(hidden))
+        positions, end, shift = np.tile(np.arange(len(prompt)), (3, 1)), 0, 0
+        for rows, columns in map(self.grid, images):
+            begin = prompt.index(self.image_token_id, end)
+            end = begin + rows * columns
+            positions[:, begin:end] = begin + shift + np.indices((1, rows, columns)).reshape(3, -1)
+            shift += max(rows, columns) - rows * columns
+            positions[:, end:] = np.arange(end, len(prompt)) + shift
+        return positions, shift

@@ -17,17 +17,16 @@ from specdec.errors import SpecdecError, first_line
 from specdec.storage.files import read_json, write_json
 from specdec.storage.hub import ADAPTER_CONFIG, SMALL_FILES, TEMPLATES, find_weights, read_tensors
 from specdec.targets.adapter import adapts_whole_model, merge_adapter
-from specdec.targets.config import GENERATION_FILE, IMAGE_FAMILIES, PROCESSOR_FILES, TargetConfig
-from specdec.targets.qwen_import import import_qwen_for
+from specdec.targets.config import GENERATION_FILE, PROCESSOR_FILES, TargetConfig
 
 
 def read_weights(config: TargetConfig, dtype: torch.dtype | str = "auto") -> dict[str, Tensor]:
     """For our own decoders. An adapter is merged in `dtype`; without one, the tensors keep their stored type."""
     if config.adapter is None:
         return dict(read_tensors(find_weights(config.base)))
-    family = config.source.model_type
-    text_part = family == "qwen3_5" and not adapts_whole_model(config.adapter)
-    model = read_model(config, dtype, with_vision=family in IMAGE_FAMILIES and not text_part)
+    family = config.image_family
+    text_part = family is not None and family.loads_as_causal_lm and not adapts_whole_model(config.adapter)
+    model = read_model(config, dtype, with_vision=family is not None and not text_part)
     tensors = model.state_dict()
     if config.tied_head and model.get_output_embeddings().weight is model.get_input_embeddings().weight:
         del tensors["lm_head.weight"]
@@ -39,8 +38,7 @@ def read_weights(config: TargetConfig, dtype: torch.dtype | str = "auto") -> dic
 
 def read_model(config: TargetConfig, dtype: torch.dtype | str, with_vision: bool = False) -> Any:
     """On the CPU, with eager attention."""
-    if config.is_hybrid:
-        import_qwen_for(torch.device("cpu"))
+    config.family.prepare_transformers(torch.device("cpu"))
     loader = AutoModelForImageTextToText if with_vision else AutoModelForCausalLM
     try:
         with without_adapter(find_weights(config.base)) as folder:

@@ -24,9 +24,9 @@ from specdec.quant.recipe import Recipe, apply_recipe
 from specdec.quant.search import Option, best_upgrades, formats_of, spend
 from specdec.report.runs import read_run
 from specdec.report.sections import build_sections
+from specdec.targets.families.idefics3 import Idefics3Tower
 from specdec.targets.frontend import EncodedPrompt
 from specdec.targets.target import load_target
-from specdec.targets.vision import VisionTower
 
 
 def specdec(command, *overrides):
@@ -104,8 +104,8 @@ def test_kl_and_agreement_are_those_of_transformers_logits(home):
 
 
 def test_a_fixed_recipe_reads_each_page_once(tmp_path, monkeypatch):
-    pages, forward = [], VisionTower.forward
-    monkeypatch.setattr(VisionTower, "forward", lambda self, tiles: pages.extend(tiles) or forward(self, tiles))
+    pages, forward = [], Idefics3Tower.forward
+    monkeypatch.setattr(Idefics3Tower, "forward", lambda self, tiles: pages.extend(tiles) or forward(self, tiles))
     for name in "ab":
         write_pdf(tmp_path / "pdfs" / f"{name}.pdf", [f"Page {name}1", f"Page {name}2"])
     given = f"target.path={save_image_target(tmp_path / 'old')}", f"data.path={tmp_path / 'pdfs'}", "data.held_out=2"

@@ -13,7 +13,8 @@ from transformers import AutoModelForCausalLM
 from specdec import Engine, SamplingParams, SpecdecError
 from specdec.engine.recorder import FeatureRecorder
 from specdec.engine.settings import EngineSettings
-from specdec.targets import generic, generic_config
+from specdec.targets import generic
+from specdec.targets.families import generic as generic_family
 from specdec.targets.target import load_target
 
 MIXED = {"sliding_window": 14, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
@@ -171,7 +172,7 @@ def test_a_family_is_refused_before_its_weights_are_read(tmp_path, family, words
     ],
 )
 def test_the_trial_refuses_what_no_name_told_of(tmp_path, monkeypatch, family, overrides, words, dtype):
-    monkeypatch.setattr(generic_config, "ATTENTION_KINDS", {"conv", *generic_config.ATTENTION_KINDS})
+    monkeypatch.setattr(generic_family, "ATTENTION_KINDS", {"conv", *generic_family.ATTENTION_KINDS})
     monkeypatch.setattr(generic, "LOGIT_SCALES", {})
     with pytest.raises(SpecdecError, match=f"'{family}' model .*{words}"):
         Engine.from_pretrained(save_target(tmp_path, family, **overrides), device="cpu", dtype=dtype)

@@ -10,7 +10,6 @@ from specdec.drafters.dflash.foreign_keys import MASK_KEYS, UNSUPPORTED, in_auth
 from specdec.errors import SpecdecError, first_line, require
 from specdec.layers.rotary import Rotary
 from specdec.layers.shape import LayerShape
-from specdec.ops.ring import MAX_WINDOW
 from specdec.targets.config import TargetConfig
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -96,9 +95,10 @@ class DFlashConfig:
             all(0 <= layer < target.layers for layer in self.target_layer_ids),
             f"{name} reads target layers {list(self.target_layer_ids)}: {target.name} has 0 to {target.layers - 1}.",
         )
+        most = target.family.max_window
         require(
-            self.block_size <= MAX_WINDOW or not target.is_hybrid,
-            f"{name} has block_size {self.block_size}, and a hybrid target verifies at most {MAX_WINDOW} tokens at "
+            self.block_size <= most,
+            f"{name} has block_size {self.block_size}, and a hybrid target verifies at most {most} tokens at "
             "once: use a smaller block size.",
         )
 

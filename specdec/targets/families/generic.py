@@ -8,41 +8,44 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, Qwen3Con
 from specdec.errors import require
 from specdec.layers.rotary import Rotary
 from specdec.layers.shape import LayerShape
+from specdec.targets.family import Family
 
 ATTENTION_KINDS = {"full_attention", "sliding_attention"}
 # These act only on long sequences, so the trial at loading would not show them.
 LONG_RANGE_KEYS = ("attention_chunk_size", "attn_temperature_tuning", "index_topk")
 
 
-def generic_fields(name: str | Path, source: PreTrainedConfig) -> dict[str, Any]:
-    """Those of a TargetConfig. Shape and rotary are only the defaults of a new drafter: the model has its own."""
-    text: Any = source.get_text_config()
-    refuse_by_name(name, source)
-    hidden, heads = text.hidden_size, first_size(text, "num_attention_heads")
-    require(heads, f"{name} is a {source.model_type!r} model, which has no attention: use one that has.")
-    shape = LayerShape(
-        hidden=hidden,
-        intermediate=first_size(text, "intermediate_size", "ffn_dim", "n_inner") or 4 * hidden,
-        heads=heads,
-        kv_heads=first_size(text, "num_key_value_heads") or heads,
-        head_dim=(first_size(text, "head_dim") or hidden // heads) // 2 * 2,
-        eps=getattr(text, "rms_norm_eps", None) or 1e-6,
-    )
+class Generic(Family):
+    """Its shape and rotary are only the defaults of a new drafter: the model has its own."""
+
+    def layer_shape(self, text: PreTrainedConfig) -> LayerShape:
+        hidden, heads = text.hidden_size, first_size(text, "num_attention_heads")
+        return LayerShape(
+            hidden=hidden,
+            intermediate=first_size(text, "intermediate_size", "ffn_dim", "n_inner") or 4 * hidden,
+            heads=heads,
+            kv_heads=first_size(text, "num_key_value_heads") or heads,
+            head_dim=(first_size(text, "head_dim") or hidden // heads) // 2 * 2,
+            eps=getattr(text, "rms_norm_eps", None) or 1e-6,
+        )
+
+    def layer_types(self, text: PreTrainedConfig) -> list[str]:
+        return ["full_attention"] * text.num_hidden_layers  # a window is read from its layer's mask
+
+    def rotary(self, text: PreTrainedConfig, head_dim: int) -> Rotary:
+        theta = max(rope.get("rope_theta") or 10_000.0 for rope in ropes_of(text))
+        return Rotary(Qwen3Config(rope_parameters={"rope_type": "default", "rope_theta": theta}), head_dim)
+
+    def max_positions(self, text: PreTrainedConfig) -> int:
+        """Past its original length, longrope changes every angle, so a token and a window would differ."""
+        longropes = [rope for rope in ropes_of(text) if rope.get("rope_type") == "longrope"]
+        limits = [rope["original_max_position_embeddings"] for rope in longropes]
+        return min([first_size(text, "max_position_embeddings") or 2048, *limits])
+
+
+def ropes_of(text: PreTrainedConfig) -> list[dict[str, Any]]:
     given = getattr(text, "rope_parameters", None) or {}
-    ropes = [rope for rope in given.values() if isinstance(rope, dict)] or [given]  # some have one per kind of layer
-    theta = max(rope.get("rope_theta") or 10_000.0 for rope in ropes)
-    # Past its original length, longrope changes every angle of a sequence, so a token and a window would differ.
-    limits = [rope["original_max_position_embeddings"] for rope in ropes if rope.get("rope_type") == "longrope"]
-    return {
-        "shape": shape,
-        "vocab_size": text.vocab_size,
-        "windows": (None,) * text.num_hidden_layers,
-        "recurrent": (False,) * text.num_hidden_layers,
-        "rotary": Rotary(Qwen3Config(rope_parameters={"rope_type": "default", "rope_theta": theta}), shape.head_dim),
-        "max_positions": min([first_size(text, "max_position_embeddings") or 2048, *limits]),
-        "tied_head": bool(getattr(text, "tie_word_embeddings", False)),
-        "reads_images": False,
-    }
+    return [rope for rope in given.values() if isinstance(rope, dict)] or [given]  # some have one per kind of layer
 
 
 def refuse_by_name(name: str | Path, source: PreTrainedConfig) -> None:
@@ -58,6 +61,7 @@ def refuse_by_name(name: str | Path, source: PreTrainedConfig) -> None:
     require(not stateful, f"{it}, whose recurrent state cannot be rolled back after a refused draft: {fix}")
     for key in LONG_RANGE_KEYS:
         require(not getattr(text, key, None), f"{it}, whose {key} is not supported: use another model.")
+    require(first_size(text, "num_attention_heads"), f"{it}, which has no attention: use one that has.")
 
 
 def first_size(config: PreTrainedConfig, *keys: str) -> int:

@@ -1,0 +1,125 @@
+"""Idefics3 and SmolVLM: transformers' processor and vision tower, and a faster way to the processor's tiles."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from transformers import AutoModel
+
+from specdec.hardware import upload
+from specdec.targets.config import TargetConfig
+from specdec.targets.family import ImageFamily
+from specdec.targets.frontend import Frontend
+from specdec.targets.resampling import resize, to_planes
+from specdec.targets.vision import VisionTower
+
+# Tiles per pass: enough to fill a GPU, and on a CPU few enough to stay near its cache.
+TILES_AT_ONCE = {"cuda": 68, "cpu": 2}
+
+
+class Idefics3Tower(VisionTower):
+    def __init__(
+        self, frontend: Frontend, tensors: dict[str, Tensor], device: torch.device, dtype: torch.dtype
+    ) -> None:
+        super().__init__(frontend, tensors, device, dtype)
+        self.positions = self.read_positions(frontend.processor.image_processor.max_image_size["longest_edge"])
+
+    def build(self, config: TargetConfig) -> None:
+        whole = AutoModel.from_config(config.source, attn_implementation="sdpa")
+        self.vision_model, self.connector = whole.vision_model, whole.connector
+
+    def read_positions(self, side: int) -> Tensor:
+        """A full tile's position embeddings [1, patches, width].
+
+        transformers derives them from a mask at every call, which waits for the device. They are not always the
+        table in order, since it rounds coordinates in the model's dtype, so we record what it looks up.
+        """
+        embeddings, device, dtype = self.vision_model.embeddings, self.vision_model.device, self.vision_model.dtype
+        patches = side // embeddings.patch_size
+        full = torch.ones(1, patches, patches, dtype=torch.bool, device=device)
+        looked_up: list[Tensor] = []
+        with embeddings.position_embedding.register_forward_hook(lambda _, ids, found: looked_up.append(found)):
+            embeddings(torch.zeros(1, 3, side, side, device=device, dtype=dtype), full)
+        return looked_up[0]
+
+    def forward(self, tiles: list[Tensor]) -> list[Tensor]:
+        """Each request's uint8 tiles [n, 3, S, S] to its image tokens' embeddings [n * tokens per tile, H]."""
+        device, dtype = self.vision_model.device, self.vision_model.dtype
+        passes = torch.cat([upload(part, device, torch.uint8) for part in tiles]).split(TILES_AT_ONCE[device.type])
+        embeddings = torch.cat([self.embed(self.normalize(part).to(dtype)) for part in passes])
+        return [part.flatten(0, 1) for part in embeddings.split([len(part) for part in tiles])]
+
+    def embed(self, pixels: Tensor) -> Tensor:
+        """[n, 3, S, S] to [n, tokens per tile, H]. Tiles are full, and with no mask attention can be flash."""
+        model = self.vision_model
+        # Contiguous, or every residual sum would inherit the convolution's layout and every norm would copy it.
+        patches = model.embeddings.patch_embedding(pixels).flatten(2).transpose(1, 2).contiguous()
+        hidden = model.encoder(patches + self.positions, attention_mask=None).last_hidden_state
+        return self.connector(model.post_layernorm(hidden))
+
+
+class Idefics3(ImageFamily):
+    tower = Idefics3Tower
+    page_tokens = 2048  # a page takes about 1,150
+
+    def load_processor(self, config: TargetConfig, tokenizer: Any) -> Any:
+        """The Idefics3 processor, which also lays out SmolVLM's still images, with Pillow's resampling.
+
+        It is put together here because AutoProcessor asks for torchvision, which the Pillow classes do not use, and
+        so that a page gives the same tiles on every machine.
+        """
+        from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+        from transformers.models.idefics3.processing_idefics3 import Idefics3Processor
+
+        stored, _ = Idefics3Processor.get_processor_dict(config.processor_folder)
+        options = {key: stored[key] for key in ("image_seq_len", "chat_template") if stored.get(key)}
+        images = Idefics3ImageProcessorPil.from_pretrained(config.processor_folder)
+        return Idefics3Processor(images, tokenizer, **({"chat_template": tokenizer.chat_template} | options))
+
+    def lay_out_images(self, processor: Any, text: str, images: Sequence[Image.Image]) -> tuple[str, Tensor]:
+        """Text and tiles [n, 3, S, S] equal the processor's, which spends its time converting arrays and images."""
+        tiles, rows, columns = zip(*(_cut(image, processor.image_processor) for image in images))
+        grids = {"rows": [rows], "cols": [columns]}
+        first, *rest = text.split(processor.image_token)
+        text = first + "".join(processor.replace_image_token(grids, index) + part for index, part in enumerate(rest))
+        return text, torch.from_numpy(tiles[0] if len(tiles) == 1 else np.concatenate(tiles))
+
+
+def _cut(image: Image.Image, options: Any) -> tuple[np.ndarray, int, int]:
+    """An RGB image's tiles, row by row and then an overview of it all, and the numbers of rows and columns."""
+    side = options.max_image_size["longest_edge"]
+    if options.do_resize and (size := _scaled_size(image, options.size)) != image.size:
+        image = image.resize(size, options.resample)
+    rows, columns = _grid(image, side) if options.do_image_splitting else (1, 1)
+    planes = resize(to_planes(image), (columns * side, rows * side), options.resample)
+    if rows == columns == 1:
+        rows = columns = 0
+
+    tiles = np.empty((rows * columns + 1, 3, side, side), np.uint8)
+    if rows:
+        grid = tiles[:-1].reshape(rows, columns, 3, side, side)
+        grid[:] = planes.reshape(-1, rows, side, columns, side).transpose(1, 3, 0, 2, 4)
+    tiles[-1] = resize(planes, (side, side), options.resample)
+    return tiles, rows, columns
+
+
+def _scaled_size(image: Image.Image, size: Any) -> tuple[int, int]:
+    from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
+
+    if not size.longest_edge:
+        return size.width, size.height
+    height, width = get_resize_output_image_size(np.empty((0, image.height, image.width)), size.longest_edge)
+    return width, height
+
+
+def _grid(image: Image.Image, side: int) -> tuple[int, int]:
+    """Rows and columns, rounded in the processor's order of operations."""
+    aspect = image.width / image.height
+    long = math.ceil(max(image.size) / side)
+    if aspect >= 1:
+        return math.ceil(int(long * side / aspect) / side) or 1, long
+    return long, math.ceil(int(long * side * aspect) / side) or 1

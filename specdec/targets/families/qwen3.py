@@ -1,0 +1,5 @@
+from specdec.targets.family import Family
+
+
+class Qwen3(Family):
+    qk_norm = True
