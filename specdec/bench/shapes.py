@@ -13,7 +13,7 @@ from specdec.errors import require
 from specdec.hardware import free_bytes
 from specdec.layers.fusion import split_projections
 from specdec.layers.linear import prepack
-from specdec.ops.table import choose_ops, load_ops
+from specdec.ops.table import choose_ops
 from specdec.storage.files import read_json
 from specdec.targets.config import TargetConfig, read_target_config
 from specdec.targets.frontend import Frontend
@@ -69,7 +69,7 @@ def random_drafter(shape: str, kind: str, device: torch.device, dtype: torch.dty
 
 def random_checkpoint(config: DFlashConfig, device: torch.device, dtype: torch.dtype) -> DFlashCheckpoint:
     with torch.device("meta"):
-        model = DFlash(config, load_ops("reference"))
+        model = DFlash(config)
     tensors = split_projections(randomize(model.to(dtype).to_empty(device=device)), config.shape)
     return DFlashCheckpoint(config, {name: tensor.cpu() for name, tensor in tensors.items()})
 

@@ -9,16 +9,18 @@ from torch import nn
 
 from specdec.bench.shapes import drafter_config, random_target
 from specdec.data.samples import TextSample
-from specdec.drafters.dflash.objective import DFlashObjective
+from specdec.drafters.dflash.method import DFlash2Method, DFlashMethod
+from specdec.drafters.settings import DrafterSettings
 from specdec.drafters.trainable import TrainingSetup
 from specdec.engine.settings import EngineSettings
 from specdec.errors import require, require_choice, require_positive
 from specdec.hardware import choose_dtype, describe_device, synchronize
-from specdec.keys import PathText
+from specdec.keys import PathText, defaults
 from specdec.targets.frontend import EncodedPrompt
 from specdec.targets.target import Target
 from specdec.training.capture import EAGER_STEPS
 from specdec.training.examples import channel_scales
+from specdec.training.objective import Objective
 from specdec.training.online import FeatureReader, OnlineExamples
 from specdec.training.ranks import Ranks
 from specdec.training.responses import Response
@@ -64,7 +66,6 @@ def time_training(settings: TrainingBenchSettings, device: torch.device) -> list
     seconds, tokens = (perf_counter() - start) / settings.steps, trainer.tokens // settings.steps
     require(figures["loss"].isfinite(), f"The loss on {settings.shape} is not finite, so its timing means nothing.")
 
-    assert isinstance(trainer.objective, DFlashObjective)
     flops = sum(matrix_flops(target, trainer.objective, tokens, settings.anchors).values())
     row = {"weights": "random", "tokens": tokens, "anchors": settings.anchors, "milliseconds": seconds * 1e3}
     row |= {"TFLOP": flops / 1e12, "TFLOP/s": flops / seconds / 1e12}
@@ -110,16 +111,20 @@ def new_trainer(target: Target, own: TrainingBenchSettings) -> Trainer:
     examples = OnlineExamples(reader, samples, responses, encode)
     scales = channel_scales(examples, (len(config.target_layer_ids), config.shape.hidden), target.device, Ranks())
     setup = TrainingSetup(target, settings, config.target_layer_ids, scales, None, config.mask_token_id)
-    objective = DFlashObjective(config, setup)
+    keys: dict[str, Any] = defaults("drafter/dflash2") | {"block_size": config.block_size, "layers": 1}
+    drafter = DrafterSettings(**keys)
+    method = (DFlash2Method if config.is_dflash2 else DFlashMethod)(target=target.config, settings=drafter)
+    method.config, method.feature_layers = config, config.target_layer_ids
+    objective = Objective(method, setup)
     for weight in objective.parameters():
         if weight.ndim == 2 and not weight.any():  # a GPU runs faster on zeros
             nn.init.normal_(weight, std=0.1 * weight.shape[1] ** -0.5)
     return Trainer(objective, settings, examples, 0, Ranks())
 
 
-def matrix_flops(target: Target, objective: DFlashObjective, tokens: int, anchors: int) -> dict[str, int]:
+def matrix_flops(target: Target, objective: Objective, tokens: int, anchors: int) -> dict[str, int]:
     """Of the linear layers in a step. Attention, recurrence, the selector and the optimizer count for nothing."""
-    config, drafter = objective.config, objective.drafter
+    config, drafter = objective.drafter.config, objective.drafter
 
     def size(module: nn.Module) -> int:
         return sum(part.weight.numel() for part in module.modules() if isinstance(part, nn.Linear))
@@ -130,7 +135,7 @@ def matrix_flops(target: Target, objective: DFlashObjective, tokens: int, anchor
         "target": 2 * tokens * size(target.decoder.layers),
         "drafter": 6 * anchors * config.block_size * size(drafter.layers)
         + tokens * (6 * context + 4 * size(drafter.fc)),
-        "head": 4 * anchors * (config.block_size - 1) * objective.head.numel(),
+        "head": 4 * anchors * (config.block_size - 1) * objective.setup.softmax.head.numel(),
     }
 
 

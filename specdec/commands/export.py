@@ -13,6 +13,7 @@ from specdec.drafters.dflash.model_card import model_card
 from specdec.drafters.dflash.portability import check_tensors, find_cautions, find_faults, portable, served_dtype
 from specdec.drafters.dflash.speculators import check_expressible, is_speculators, to_speculators_json
 from specdec.drafters.folders import drafter_folder
+from specdec.drafters.methods import is_trainable
 from specdec.errors import require, require_choice
 from specdec.evaluation.evaluate import evaluate
 from specdec.evaluation.summary import require_lossless
@@ -53,7 +54,7 @@ class ExportSettings(Settings):
 
 def main(settings: ExportSettings) -> None:
     require(
-        settings.drafter.is_trainable, f"drafter={settings.drafter.kind} cannot be exported: give a DFlash drafter."
+        is_trainable(settings.drafter), f"drafter={settings.drafter.kind} cannot be exported: give a DFlash drafter."
     )
     with nullcontext() if settings.export.check else claimed(settings.out, "export/"):
         job = Job(settings)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from specdec.drafters.trainable import Checkpoint
+from specdec.drafters.checkpoint import Checkpoint
 from specdec.targets.config import TargetConfig
 from specdec.targets.frontend import Frontend
 from specdec.targets.target import Target

@@ -1,11 +1,16 @@
 """The token losses, which never hold all logits, and the weights of a block's slots."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from specdec.drafters.code import find_code
+from specdec.drafters.vocabulary import Softmax
+from specdec.errors import require
 from specdec.ops.precision import widen
 from specdec.ops.table import Ops
 
@@ -13,6 +18,31 @@ LOGITS_AT_ONCE = 2**28
 COPIES_FOR_DIVERGENCE = 8  # it holds about this many times the bytes of a chunk's logits
 DPACE_ALPHA = 0.5
 LK_ETA = 3.0  # the larger, the sooner lk_hybrid turns to total variation
+
+
+class TokenLosses(NamedTuple):
+    losses: Tensor  # [...], the only one with a gradient
+    cross_entropy: Tensor  # [...] of the labels
+    logits: Tensor  # [..., K] the best, in falling order
+    candidates: Tensor  # [..., K] their tokens
+
+
+def token_losses(
+    kind: str, states: Tensor, labels: Tensor, teacher: Tensor | None, softmax: Softmax, top_k: int, ops: Ops
+) -> TokenLosses:
+    """Of states [..., H] for labels [...]. All kinds but cross-entropy need the target's states, as `teacher`."""
+    hidden, wanted, head = states.flatten(0, -2), softmax.column_of_token[labels.flatten()], softmax.head
+    rest = min(top_k, len(head)), ops, softmax.offsets
+    if teacher is None:
+        losses, logits, columns = HeadLoss.apply(hidden, head, wanted, *rest)
+        surprise = losses.detach()
+    else:
+        losses, logits, columns, surprise = HeadDivergence.apply(
+            hidden, teacher.flatten(0, -2), head, wanted, kind, *rest
+        )
+    return TokenLosses(
+        *(x.unflatten(0, labels.shape) for x in (losses, surprise, logits, softmax.token_of_column[columns]))
+    )
 
 
 class HeadLoss(torch.autograd.Function):
@@ -62,12 +92,13 @@ class HeadDivergence(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         """`teacher` is [N, H]. After `HeadLoss`'s results comes the cross-entropy [N], without a gradient."""
         results, rows = [], max(1, LOGITS_AT_ONCE // COPIES_FOR_DIVERGENCE // len(head))
+        measure = divergence(kind)
         chunks = (x.split(rows) for x in (hidden.to(head.dtype), teacher.to(head.dtype), labels))
         for states, theirs, wanted in zip(*chunks, strict=True):
             logits = states @ head.T
             best, columns = ops.top_k(logits, top_k)
             log_q, log_p = (shift(widen(x), offsets).log_softmax(-1) for x in (logits, theirs @ head.T))
-            losses, gradient = DIVERGENCES[kind](log_q, log_p)
+            losses, gradient = measure(log_q, log_p, wanted)
             surprise = -log_q.gather(1, wanted[:, None])[:, 0]
             results.append((losses, best, columns, surprise, gradient.to(head.dtype) @ head))
         losses, best, columns, surprise, directions = (torch.cat(parts) for parts in zip(*results, strict=True))
@@ -103,6 +134,26 @@ def lk_hybrid(log_q: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor]:
 DIVERGENCES = {"kl": kl, "total_variation": total_variation, "lk_hybrid": lk_hybrid}
 
 
+def divergence(kind: str) -> Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]:
+    """One of ours, or a user's file.py:function, as a function that takes the labels' columns [N] too."""
+    if kind in DIVERGENCES:
+        return lambda log_q, log_p, labels: DIVERGENCES[kind](log_q, log_p)
+    function = find_code(kind, "train.loss")
+    require(callable(function), f"train.loss is {kind}, which is no function: name one.")
+    return partial(with_gradient, function)
+
+
+@torch.enable_grad()
+def with_gradient(
+    function: Callable[..., Tensor], log_q: Tensor, log_p: Tensor, labels: Tensor
+) -> tuple[Tensor, Tensor]:
+    logits = log_q.detach().requires_grad_()
+    losses = function(logits.log_softmax(-1), log_p, labels)
+    fits = isinstance(losses, Tensor) and losses.shape == labels.shape and losses.requires_grad
+    require(fits, "The function of train.loss must give one loss per row, which depends on the drafter's logits.")
+    return losses.detach(), torch.autograd.grad(losses.sum(), logits)[0]
+
+
 def shift(logits: Tensor, offsets: Tensor | None) -> Tensor:
     return logits if offsets is None else logits.add_(offsets)
 
@@ -121,6 +172,11 @@ def slot_weights(kind: str, losses: Tensor, valid: Tensor, gamma: float | None =
         reached = ((1 - DPACE_ALPHA) * torch.exp(-losses.detach()) + DPACE_ALPHA).cumprod(dim=1) * valid
         weights = reached.flip(1).cumsum(dim=1).flip(1)
     return weights / weights.sum()
+
+
+def acceptance_length(right: Tensor) -> Tensor:
+    """From whether each slot [A, S] has drafted its label."""
+    return 1 + right.cumprod(dim=1).sum() / len(right)
 
 
 def batch_weight(filled: np.ndarray, gamma: float | None) -> float:

@@ -1,21 +1,108 @@
 """The trainable methods, by their settings and by their files."""
 
+from dataclasses import replace
 from pathlib import Path
 
+from specdec.drafters.checkpoint import FORMAT_VERSION, METHOD_FILE, Checkpoint, MethodConfig
+from specdec.drafters.code import check_options, find_code
 from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
-from specdec.drafters.dflash.method import DFlashMethod
+from specdec.drafters.dflash.method import DFlash2Method, DFlashMethod
+from specdec.drafters.folders import drafter_folder
 from specdec.drafters.settings import DrafterSettings
-from specdec.drafters.trainable import Checkpoint, Method
+from specdec.drafters.trainable import Method
+from specdec.errors import SpecdecError, require, require_choice
+from specdec.storage.files import check_version, read_json
 from specdec.targets.config import TargetConfig
+
+METHODS: dict[str, type[Method]] = {"dflash": DFlashMethod, "dflash2": DFlash2Method}
+
+
+def method_class(settings: DrafterSettings) -> type[Method] | None:
+    """None for a drafter that needs no training."""
+    require_choice("drafter.kind", settings.kind, (*METHODS, "ngram", "model", "custom", "none"))
+    cls = METHODS.get(settings.kind)
+    if settings.code and (cls or settings.kind == "custom"):
+        found = find_code(settings.code)
+        is_method = isinstance(found, type) and issubclass(found, Method)
+        require(is_method or not cls, f"{settings.code} is no specdec.Method: name one, or choose drafter=custom.")
+        cls = found if is_method else None
+    if cls is not None:
+        missing = ", ".join(sorted(cls.__abstractmethods__))
+        require(not missing, f"{cls.__name__} lacks these methods: {missing}. Write them.")
+        require(
+            not {"target", "settings", "start"} & settings.options.keys(),
+            "No option can be named target, settings or start.",
+        )
+        check_options(cls, {"target": None, "settings": None} | settings.options)
+    return cls
+
+
+def is_trainable(settings: DrafterSettings) -> bool:
+    return method_class(settings) is not None
+
+
+def is_untrained(settings: DrafterSettings) -> bool:
+    return settings.kind != "none" and not is_trainable(settings)
 
 
 def new_method(settings: DrafterSettings, target: TargetConfig, start: Checkpoint | None = None) -> Method:
     """For a new drafter, or one that goes on from the weights of `start`."""
-    assert isinstance(start, DFlashCheckpoint | None)
-    return DFlashMethod(settings, target, start)
+    if (cls := method_class(settings)) is None:
+        raise SpecdecError(f"drafter={settings.kind} leaves nothing to train: use one of {', '.join(METHODS)}.")
+    method = instance_of(cls, settings, target, start)
+    method.check()
+    return method
 
 
-def read_checkpoint(name: str | Path, target: TargetConfig, full_head: bool = False) -> Checkpoint:
-    checkpoint = DFlashCheckpoint.read(name)
+def instance_of(cls: type[Method], settings: DrafterSettings, target: TargetConfig, start: Checkpoint | None) -> Method:
+    if start is not None:
+        layout = type(start)
+        related = layout is cls.checkpoint_class or (
+            layout is not Checkpoint and issubclass(cls.checkpoint_class, layout)
+        )
+        require(related, f"{start.name} is a drafter of another method than {cls.__name__}: choose its drafter=.")
+    check_options(cls, {"target": target, "settings": settings} | settings.options)
+    method = cls(target=target, settings=settings, start=start, **settings.options)
+    MethodConfig.of(target, method.block_size, method.feature_layers).check_fits(target)
+    return method
+
+
+def needs_its_code(method: Method) -> bool:
+    """False for a user's method that only trains differently: what it makes is an ordinary drafter."""
+    return any(not getattr(method, name).__module__.startswith("specdec.") for name in ("model", "drafter"))
+
+
+def read_checkpoint(
+    name: str | Path, target: TargetConfig, settings: DrafterSettings | None = None, cls: type[Method] | None = None
+) -> Checkpoint:
+    """A user's method is `cls`, or that of `settings`. Code that only a folder names is never run."""
+    folder = drafter_folder(name)
+    raw, trained_with = read_json(folder / "config.json"), stored_settings(folder)
+    cls = method_class(settings) if settings and settings.code else cls
+    if trained_with and cls is None:
+        raise SpecdecError(
+            f"{name} was trained with {trained_with.code}: name that class with drafter.code=, or method= in Python."
+        )
+    layouts = [cls.checkpoint_class if cls else Checkpoint, Checkpoint, *(m.checkpoint_class for m in METHODS.values())]
+    # DFlash's reader says best what an unknown config lacks.
+    layout = next((layout for layout in layouts if layout.recognises(raw)), DFlashCheckpoint)
+    checkpoint = layout.read(name)
     checkpoint.check_fits(target)
-    return checkpoint.with_full_head() if full_head else checkpoint
+    if cls is not None and (own := trained_with or settings):
+        own = replace(
+            own, block_size=checkpoint.block_size, options=own.options | (settings.options if settings else {})
+        )
+        method = instance_of(cls, own, target, checkpoint)
+        checkpoint = replace(checkpoint, method=method if needs_its_code(method) else None)
+    return checkpoint.with_full_head() if settings and settings.full_head else checkpoint
+
+
+def stored_settings(folder: Path) -> DrafterSettings | None:
+    if not (path := folder / METHOD_FILE).exists():
+        return None
+    content = read_json(path)
+    check_version(content, FORMAT_VERSION, path)
+    try:
+        return DrafterSettings(**content["drafter"])
+    except (KeyError, TypeError):
+        raise SpecdecError(f"{path} is damaged: restore it.") from None

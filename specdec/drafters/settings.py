@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from specdec.errors import require, require_choice, require_positive
+from specdec.errors import require, require_positive
 from specdec.keys import PathText
+from specdec.layers.shape import LayerShape
 
 
 @dataclass
@@ -33,19 +34,18 @@ class DrafterSettings:
     code: PathText | None = None
     options: dict[str, Any] = field(default_factory=dict)
 
-    @property
-    def is_trainable(self) -> bool:
-        return self.kind in ("dflash", "dflash2")
-
-    @property
-    def is_untrained(self) -> bool:
-        return self.kind in ("ngram", "model", "custom")
-
     def __post_init__(self) -> None:
-        require_choice("drafter.kind", self.kind, ("dflash", "dflash2", "ngram", "model", "custom", "none"))
-        require(
-            not self.is_trainable or not (self.code or self.options), "drafter.code and options need drafter=custom."
-        )
         require_positive("drafter", self, "layers", "sliding_window", "intermediate_size", "heads", "kv_heads")
         require_positive("drafter", self, "head_dim", "rope_theta", "feature_layers")
         require(0 <= self.sliding_layers <= self.layers, f"drafter.sliding_layers must be from 0 to {self.layers}.")
+
+    def layer_shape(self, targets: LayerShape) -> LayerShape:
+        """Of a drafter's layer: the target's, but for what is set."""
+        return LayerShape(
+            hidden=targets.hidden,
+            intermediate=self.intermediate_size or targets.intermediate,
+            heads=self.heads or targets.heads,
+            kv_heads=self.kv_heads or targets.kv_heads,
+            head_dim=self.head_dim or targets.head_dim,
+            eps=targets.eps,
+        )

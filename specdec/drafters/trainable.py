@@ -1,17 +1,21 @@
-"""What training and the commands ask of a method that learns from the target, such as DFlash."""
+"""What training and the commands ask of a method that learns from the target. DFlash is written against it too."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Protocol, Self
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from specdec.drafters.checkpoint import Checkpoint, MethodConfig, host_copies
 from specdec.drafters.interface import Drafter
+from specdec.drafters.losses import TokenLosses, acceptance_length, slot_weights, token_losses
+from specdec.drafters.settings import DrafterSettings
 from specdec.drafters.vocabulary import Softmax
+from specdec.errors import SpecdecError
 from specdec.targets.config import TargetConfig
 from specdec.targets.target import Target
 
@@ -20,41 +24,33 @@ PAST_THE_END = -1
 
 @dataclass
 class TrainingBatch:
-    """C context tokens and A blocks of T slots."""
+    """C rows of sequences laid end to end, and A anchors among their responses, each with a block of T tokens."""
 
-    features: Tensor  # [C, layers, H]
+    features: Tensor  # [C, layers, H] as stored; `Method.features` reads them
     scales: Tensor  # [C, layers, 1]
-    positions: Tensor  # [C] each context token's index in its sequence
-    begins: Tensor  # [A] where the block's sequence begins among the C
+    tokens: Tensor  # [C]
+    next_tokens: Tensor  # [C] the token after each
+    positions: Tensor  # [C] each row's index in its sequence
+    begins: Tensor  # [A] where the anchor's sequence begins among the C
     anchors: Tensor  # [A] the anchor's index in its sequence
     blocks: Tensor  # [A, T] the anchor and the true tokens after it, or PAST_THE_END
-    spans: list[tuple[range, range]]  # per sequence with anchors: its context tokens and its blocks
-    tokens: int  # of the C, those that are no padding
-    filled: np.ndarray  # [T - 1] how many blocks have a true token in each masked slot
-
-
-class Checkpoint(ABC):
-    """A trained drafter's weights."""
-
-    name: str
-    vocabulary: list[int] | None  # the tokens that it drafts from, if not all
+    spans: list[tuple[range, range]]  # per sequence with anchors: its rows and its blocks
+    num_tokens: int  # of the C, those that are no padding
+    filled: np.ndarray  # [T - 1] how many blocks have a true token in each slot after the anchor
 
     @property
-    @abstractmethod
-    def block_size(self) -> int: ...
+    def anchor_rows(self) -> Tensor:
+        """[A] among the C. In decoding, a drafter has the features of the rows before these."""
+        return self.begins + self.anchors
 
-    @abstractmethod
-    def check_fits(self, target: TargetConfig) -> None: ...
+    @property
+    def labels(self) -> Tensor:
+        """[A, T - 1] the tokens to be drafted, or 0 where `valid` is false."""
+        return self.blocks[:, 1:].clamp(min=0)
 
-    @abstractmethod
-    def with_full_head(self) -> Self: ...
-
-    @abstractmethod
-    def new_drafter(self) -> Drafter:
-        """Each engine needs its own."""
-
-    @abstractmethod
-    def save(self, folder: Path) -> None: ...
+    @property
+    def valid(self) -> Tensor:
+        return self.blocks[:, 1:] != PAST_THE_END
 
 
 class LossSettings(Protocol):
@@ -80,53 +76,119 @@ class TrainingSetup:
     vocabulary: list[int] | None  # the responses' tokens, unless the softmax is over all
     unused_token: int  # the highest that the data does not hold
 
+    def __post_init__(self) -> None:
+        decoder = self.target.decoder
+        self.embedding = decoder.embed_tokens.weight.data
+        self.softmax = Softmax(decoder.lm_head.weight.data, self.vocabulary, self.settings.vocabulary == "sampled")
 
-class Objective(nn.Module, ABC):
-    """A drafter with all that only training needs around it: a batch goes in, and the loss comes out."""
 
-    def __init__(self, setup: TrainingSetup, block_size: int) -> None:
-        super().__init__()
-        self.block_size, self.layers_read, self.hidden = block_size, setup.layers_read, setup.target.config.shape.hidden
-        full_head = setup.target.decoder.lm_head.weight.data
-        self.softmax = Softmax(full_head, setup.vocabulary, samples=setup.settings.vocabulary == "sampled")
+@dataclass(kw_only=True)
+class Method(ABC):
+    """A way to draft that is learnt: write `model`, `loss` and `drafter`. Further fields are `drafter.options`."""
 
-    @property
-    def head(self) -> Tensor:
-        return self.softmax.head
+    target: TargetConfig
+    settings: DrafterSettings
+    start: Checkpoint | None = None  # a trained drafter to go on from, or to decode with
+    setup: TrainingSetup = field(init=False, repr=False, compare=False)  # in training only
 
-    def forward(self, batch: TrainingBatch) -> dict[str, Tensor]:
-        # Here and not around the call, since DeepSpeed switches off an autocast that it finds outside.
-        with torch.autocast(self.head.device.type, torch.bfloat16, enabled=self.head.dtype == torch.bfloat16):
-            return self.figures(batch)
+    checkpoint_class: ClassVar[type[Checkpoint]] = Checkpoint
+    graph_safe: ClassVar[bool] = False  # True if `loss` has fixed shapes and never reads the device
+    needs_target_states: ClassVar[bool] = False  # whatever train.loss is
+    former_names: ClassVar[dict[str, str]] = {}  # prefixes of parameters in older training checkpoints, to today's
+
+    @cached_property
+    def block_size(self) -> int:
+        """The anchor and the most tokens that are drafted after it."""
+        size = self.start.block_size if self.start and self.settings.block_size is None else self.settings.block_size
+        if size is None or size < 2:
+            raise SpecdecError(f"The drafter's block_size is {size}: give a drafter.block_size of 2 or more.")
+        return size
+
+    @cached_property
+    def feature_layers(self) -> Sequence[int]:
+        """The target's layers whose outputs it reads, from 0."""
+        if self.start is not None:
+            return self.start.config.target_layer_ids
+        return tuple(self.settings.target_layer_ids or spread_layers(self.settings.feature_layers, self.target.layers))
 
     @abstractmethod
-    def figures(self, batch: TrainingBatch) -> dict[str, Tensor]:
-        """`loss`, and other scalars to log. On a GPU it is captured, so it must not read the device."""
+    def model(self) -> nn.Module:
+        """All weights, in float32. Training and decoding each get one of their own."""
 
     @abstractmethod
-    def checkpoint(self, dtype: torch.dtype) -> Checkpoint: ...
+    def loss(self, model: Any, batch: TrainingBatch) -> Tensor | dict[str, Tensor]:
+        """A scalar, or a dict with that as `loss` and with other scalars to log."""
 
     @abstractmethod
-    def compile_parts(self) -> None:
-        """For train.compile."""
+    def drafter(self, checkpoint: Checkpoint) -> Drafter:
+        """Each engine asks for its own."""
 
-    @abstractmethod
-    def recompute_layers(self) -> None:
-        """For train.activation_checkpointing."""
+    def check(self) -> None:  # noqa: B027
+        """Refuse settings that it cannot train with. No weights are loaded yet."""
 
-    def whole_parts(self) -> Sequence[nn.Module]:
-        """Those that read their children's weights without calling them, which ZeRO 3 must gather as a whole."""
+    def initialize(self, model: Any) -> None:
+        """Before training. `setup` has the target's weights."""
+        if self.start is not None:
+            self.start.fill(model)
+
+    def checkpoint(self, model: Any, dtype: torch.dtype) -> Checkpoint:
+        config = MethodConfig.of(self.target, self.block_size, self.feature_layers)
+        return self.checkpoint_class(config, host_copies(model.state_dict(), dtype), self.setup.vocabulary)
+
+    def parts(self, model: Any) -> Sequence[nn.Module]:
+        """Those that are compiled, computed again in backward, and gathered by ZeRO 3, each as a whole."""
         return ()
 
+    def compile(self, model: Any) -> None:
+        """For train.compile. Part by part, so that one compilation serves every layer."""
+        for part in self.parts(model):
+            # Only `forward`, so that the hooks with which ZeRO gathers the weights stay outside.
+            part.forward = torch.compile(part.forward, dynamic=False)
 
-class Method(ABC):
-    """It is made from the settings, before any weights are loaded, and refuses those that do not fit the target."""
-
-    feature_layers: tuple[int, ...]  # of the target, from 0
-
-    @abstractmethod
-    def objective(self, setup: TrainingSetup) -> Objective: ...
+    def tables(self, model: Any) -> Sequence[Tensor]:
+        """Weights of which a step touches few rows. Decay or Muon would only wipe out the others."""
+        return [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
 
     def ablations(self, checkpoint: Checkpoint) -> dict[str, Checkpoint]:
         """By a part's name, the drafter without that part. Validation logs what each part gains."""
         return {}
+
+    def features(self, batch: TrainingBatch, rows: Tensor | slice = slice(None)) -> Tensor:
+        """[rows, layers * H] in float32, as `Drafter.observe` gets them."""
+        count = len(self.feature_layers)
+        return (batch.features[:, :count].float() * batch.scales[:, :count])[rows].flatten(-2)
+
+    def target_states(self, batch: TrainingBatch) -> Tensor:
+        """[A, T - 1, H]: the target's final states from which it chose each of the batch's labels."""
+        if self.target.layers - 1 not in self.setup.layers_read:
+            raise SpecdecError(f"{type(self).__name__} reads the target's states: set its needs_target_states = True.")
+        rows = batch.anchor_rows[:, None] + torch.arange(self.block_size - 1, device=batch.anchors.device)
+        last = self.setup.layers_read.index(self.target.layers - 1)
+        return (batch.features[:, last].float() * batch.scales[:, last])[rows.clamp(max=len(batch.features) - 1)]
+
+    def token_losses(self, states: Tensor, batch: TrainingBatch, top_k: int = 1) -> TokenLosses:
+        """train.loss through the target's head, for states [A, S, H] that draft the first S labels of each block."""
+        setup, slots = self.setup, states.shape[1]
+        teacher = None if setup.settings.loss == "cross_entropy" else self.target_states(batch)[:, :slots]
+        ops = setup.target.decoder.ops
+        return token_losses(setup.settings.loss, states, batch.labels[:, :slots], teacher, setup.softmax, top_k, ops)
+
+    def slot_weights(self, losses: TokenLosses, batch: TrainingBatch) -> Tensor:
+        """[A, S], summing to 1, by train.slot_weights."""
+        settings, valid = self.setup.settings, batch.valid[:, : losses.losses.shape[1]]
+        return slot_weights(settings.slot_weights, losses.cross_entropy, valid, settings.decay_gamma)
+
+    def block_loss(self, states: Tensor, batch: TrainingBatch) -> dict[str, Tensor]:
+        """The usual result of `loss`: the weighted `token_losses`, and the acceptance on this batch."""
+        losses, slots = self.token_losses(states, batch), states.shape[1]
+        right = losses.candidates[..., 0] == batch.blocks[:, 1 : slots + 1]
+        loss = (self.slot_weights(losses, batch) * losses.losses).sum()
+        return {"loss": loss, "acceptance_length": acceptance_length(right)}
+
+
+def spread_layers(count: int, depth: int) -> list[int]:
+    """The DFlash authors' choice, from layer 1 to the third last. A target too shallow for it gives what it has."""
+    if count == 1:
+        return [depth // 2]
+    first, last = (1, depth - 3) if count <= depth - 3 else (0, depth - 1)
+    return sorted({round(first + index * (last - first) / (count - 1)) for index in range(count)})

@@ -1,11 +1,17 @@
 """Which tokens the softmax of training is over, and which the drafter then drafts from."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from specdec.errors import require
+from specdec.storage.files import check_version, read_json, write_json
+
+FILE = "draft_vocabulary.json"
+FORMAT_VERSION = 1
 # Matrix kernels are several times slower on a head of odd size.
 VOCABULARY_MULTIPLE = 64
 SAMPLED_TOKENS = 8192
@@ -31,24 +37,49 @@ class Softmax:
         own = torch.tensor(seen, device=device) if seen else torch.arange(size, device=device)
         self.column_of_token = torch.zeros(size, dtype=torch.int64, device=device)  # of the seen ones: they are labels
         self.column_of_token[own] = torch.arange(len(own), device=device)
-        self.all_tokens = self.token_of_column = torch.cat([own, self.others[:SAMPLED_TOKENS]])
-        self.all_rows = self.head = full_head[self.all_tokens] if seen else full_head
-        self.all_offsets: Tensor | None = None  # on the logits, so that a sampled token counts for those left out too
+        self.token_of_column = torch.cat([own, self.others[:SAMPLED_TOKENS]])
+        self.rows = full_head[self.token_of_column] if seen else full_head
+        self.columns = len(self.rows)  # those in use
+        self.shifts: Tensor | None = None  # of the logits, so that a sampled token counts for those left out too
         if len(others) > SAMPLED_TOKENS:
-            self.all_offsets = self.head.new_zeros(len(self.head))
-            self.all_offsets[self.seen_count :] = math.log(len(others) / SAMPLED_TOKENS)
-        self.offsets = self.all_offsets
+            self.shifts = self.rows.new_zeros(len(self.rows))
+            self.shifts[self.seen_count :] = math.log(len(others) / SAMPLED_TOKENS)
+
+    @property
+    def head(self) -> Tensor:
+        return self.rows[: self.columns]
+
+    @property
+    def offsets(self) -> Tensor | None:
+        return self.shifts if self.columns > self.seen_count else None
 
     def keep_to_seen(self) -> None:
         """Until the next `sample`."""
-        self.token_of_column, self.head = self.all_tokens[: self.seen_count], self.all_rows[: self.seen_count]
-        self.offsets = None
+        self.columns = self.seen_count
 
     def sample(self, step: int) -> None:
         """The others take turns. In place, so that a captured step sees the change."""
-        self.token_of_column, self.head, self.offsets = self.all_tokens, self.all_rows, self.all_offsets
-        if self.offsets is not None:
-            turns = torch.arange(step * SAMPLED_TOKENS, (step + 1) * SAMPLED_TOKENS, device=self.head.device)
+        self.columns = len(self.rows)
+        if self.shifts is not None:
+            turns = torch.arange(step * SAMPLED_TOKENS, (step + 1) * SAMPLED_TOKENS, device=self.rows.device)
             tokens = self.others[turns % len(self.others)]
             self.token_of_column[self.seen_count :] = tokens
-            self.head[self.seen_count :] = self.full_head[tokens]
+            self.rows[self.seen_count :] = self.full_head[tokens]
+
+
+def read_vocabulary(folder: Path, size: int) -> list[int] | None:
+    if not (path := folder / FILE).exists():
+        return None
+    content = read_json(path)
+    check_version(content, FORMAT_VERSION, path)
+    ids = content.get("token_ids")
+    valid = isinstance(ids, list) and ids and all(isinstance(token, int) and 0 <= token < size for token in ids)
+    require(valid, f"{path} must list token_ids below {size}: delete it to draft from the whole vocabulary.")
+    return ids
+
+
+def write_vocabulary(folder: Path, ids: list[int] | None) -> None:
+    if ids is None:
+        (folder / FILE).unlink(missing_ok=True)
+    else:
+        write_json(folder / FILE, {"format_version": FORMAT_VERSION, "token_ids": ids})

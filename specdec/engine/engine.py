@@ -12,6 +12,7 @@ import torch
 
 from specdec.drafters.interface import Drafter
 from specdec.drafters.methods import read_checkpoint
+from specdec.drafters.trainable import Method
 from specdec.engine.automatic import Automatic
 from specdec.engine.drafts import CHAIN, NO_DRAFT, Draft
 from specdec.engine.hints import Hints
@@ -80,13 +81,17 @@ class Engine:
         fuse_quantization: bool = True,
         fp4_activations: bool | None = None,
         generation_config: str = "ignore",
+        method: type[Method] | None = None,
         **settings: Any,
     ) -> "Engine":
-        """`target` and `drafter` are hub ids or folders. `settings` are the other fields of `EngineSettings`."""
+        """`target` and `drafter` are hub ids or folders. `settings` are the other fields of `EngineSettings`.
+
+        `method` is your own class, if `drafter` was trained with one.
+        """
         engine_settings, config = EngineSettings(max_batch, max_len, **settings), read_target_config(target)
         engine_settings.check_drafter(drafter)
         if isinstance(drafter, str | Path):
-            drafter = read_checkpoint(drafter, config).new_drafter()
+            drafter = read_checkpoint(drafter, config, cls=method).new_drafter()
         execution = Execution(fuse_quantization, fp4_activations)
         frontend = Frontend(config, generation_config)
         return cls(load_target(frontend, device, dtype, backend, execution), drafter, engine_settings)

@@ -11,6 +11,7 @@ from specdec.data.documents import PageSample
 from specdec.data.samples import Sample
 from specdec.data.split import select_samples
 from specdec.drafters.folders import drafter_folder
+from specdec.drafters.methods import is_trainable, is_untrained
 from specdec.engine.settings import EngineSettings
 from specdec.errors import SpecdecError, require
 from specdec.evaluation.evaluate import evaluate
@@ -41,7 +42,7 @@ def trained_path(job: Job) -> str | Path:
 def beside_trained(settings: Settings) -> Settings:
     """A baseline in a trained drafter's run gets that drafter's prompts, and a folder of its own for its results."""
     own = Path(settings.out, "drafter")
-    if not (settings.drafter.is_untrained and own.is_dir()):
+    if not (is_untrained(settings.drafter) and own.is_dir()):
         return settings
     out = Path(settings.out, settings.drafter.kind)
     other = settings.evaluate.held_out_from or (str(own) if Provenance.read(own) else None)
@@ -50,7 +51,7 @@ def beside_trained(settings: Settings) -> Settings:
 
 def choose_drafter(job: Job) -> tuple[DrafterSource, list[Sample]]:
     """With the prompts to measure it on."""
-    if job.settings.drafter.is_trainable:
+    if is_trainable(job.settings.drafter):
         path = trained_path(job)
         return DrafterSource.of(job.read_drafter(path)), unseen_samples(job, path)
     return untrained_source(job.settings.drafter, job.frontend), unseen_samples(job, None)
@@ -87,7 +88,7 @@ def evaluate_drafter(job: Job, drafter: DrafterSource, samples: list[Sample]) ->
     require(hinted, "None of the prompts to evaluate on could be read: see the lines above.")
     target, settings = job.target(job.decoding_dtype), job.settings.evaluate
     engine = job.engine_for(samples)
-    path = drafter.name if job.settings.drafter.is_trainable else job.settings.drafter.path
+    path = drafter.name if is_trainable(job.settings.drafter) else job.settings.drafter.path
     stages = Stages(job.out / "eval.partial.jsonl", evaluation_settings(job, hinted, path), overwrite=True)
     result = evaluate(target, drafter.new, hinted, job.params, engine, settings, stages.recall)
     result = {"target": job.settings.target.path, "drafter": drafter.name} | result
@@ -113,7 +114,7 @@ def add_context(
     result["settings"] = groups | {"sampling": asdict(job.params), "engine": asdict(engine)}
     result["settings"]["drafter.full_head"] = job.settings.drafter.full_head
     result["settings"] |= {f"drafter.options.{key}": value for key, value in job.settings.drafter.options.items()}
-    is_folder = job.settings.drafter.is_trainable and Path(result["drafter"]).is_dir()
+    is_folder = is_trainable(job.settings.drafter) and Path(result["drafter"]).is_dir()
     provenance = Provenance.read(drafter_folder(result["drafter"])) if is_folder else None
     result["trained_with"] = provenance and provenance.made_with
 

@@ -35,7 +35,7 @@ def drafting_settings(job: Job, path: str | Path | None) -> dict[str, Any]:
     """All that acceptance depends on besides. `path` is the drafter's, if it has weights."""
     drafter = asdict(job.settings.drafter) | {"path": None}
     identity = None
-    if job.settings.drafter.kind == "custom":
+    if job.settings.drafter.code:
         identity = uuid4().hex  # its code, or what that imports, may have changed
     elif path is not None:
         identity = model_fingerprint(folder := drafter_folder(path), folder)

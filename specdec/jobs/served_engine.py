@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from specdec.drafters.interface import Drafter
-from specdec.drafters.methods import read_checkpoint
+from specdec.drafters.methods import is_untrained, read_checkpoint
 from specdec.drafters.settings import DrafterSettings
 from specdec.engine.engine import Engine
 from specdec.engine.settings import EngineSettings
@@ -33,11 +33,11 @@ def load_engine(keys: dict[str, Any]) -> Engine:
 
 
 def load_drafter(settings: DrafterSettings, frontend: Frontend) -> Drafter | None:
-    if settings.is_untrained:
+    if is_untrained(settings):
         return untrained_source(settings, frontend).new()
     if settings.kind == "none" or settings.path is None:
         return None
-    return read_checkpoint(settings.path, frontend.config, settings.full_head).new_drafter()
+    return read_checkpoint(settings.path, frontend.config, settings).new_drafter()
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from specdec.data.samples import digest
+from specdec.drafters.code import code_fingerprint
 from specdec.drafters.folders import drafter_folder
 from specdec.errors import SpecdecError, require
 from specdec.jobs.examples import Responses, gather_examples, open_responses
@@ -19,9 +20,10 @@ from specdec.storage.files import first_difference, replacing_folder, require_ro
 from specdec.tracking import Tracker, tracking
 from specdec.training.checkpoints import Checkpoints
 from specdec.training.loop import Figures, Loop
+from specdec.training.objective import new_objective
 from specdec.training.ranks import launched_with
 from specdec.training.settings import PLAIN_OBJECTIVE
-from specdec.training.trainer import Trainer, new_objective
+from specdec.training.trainer import Trainer
 from specdec.training.zero import zero_config
 
 log = logging.getLogger(__name__)
@@ -42,31 +44,27 @@ class Plan:
     checkpoints: Checkpoints
 
 
-def feature_layers(job: TrainingJob) -> tuple[int, ...]:
-    """Those that training reads. This also checks the drafter's settings against the target."""
-    return job.settings.train.layers_to_read(job.method.feature_layers, job.frontend.config.layers)
-
-
 def training_settings(job: TrainingJob) -> dict[str, Any]:
     """All that the trained weights depend on."""
     settings, samples = job.settings, job.parts[0]
     given = settings.train.responses == "given"
     start = drafter_folder(settings.drafter.path) if settings.drafter.path else None  # it may be trained again
     train = {k: v for k, v in asdict(settings.train).items() if k not in INCIDENTAL + INCIDENTAL_GIVEN_THE_REST}
+    code = {"drafter.code": settings.drafter.code, "train.loss": ":" in settings.train.loss and settings.train.loss}
     return job.response_settings | {
         "seed": settings.seed,
         "drafter": asdict(settings.drafter),
         "start_fingerprint": start and model_fingerprint(start, start),
         "train": train | {"batches_per_step": job.ranks.count * settings.train.accumulation},
+        "code_fingerprint": [code_fingerprint(name, key) for key, name in code.items() if name],
         "data_fingerprint": digest([digest([s.id, s.response()]) if given else s.id for s in samples]),
     }
 
 
 def plan_training(job: TrainingJob) -> Plan | None:
     """None if the run's folder holds already just what training would make."""
-    settings, drafter, folder = job.settings, job.settings.drafter, job.out / "drafter"
-    require(drafter.is_trainable, f"drafter={drafter.kind} leaves nothing to train: use drafter=dflash2 or dflash.")
-    feature_layers(job)
+    settings, folder = job.settings, job.out / "drafter"
+    block_size = job.method.block_size
     require(job.device.type == "cuda" or not settings.train.compile, "train.compile=true needs a GPU: set it to false.")
     require(
         not (settings.train.compile and settings.train.sample_after),
@@ -74,8 +72,8 @@ def plan_training(job: TrainingJob) -> Plan | None:
     )
     if launched_with("DEEPSPEED"):
         zero_config(settings.train)
-    if (start := job.given_drafter) and start.block_size != drafter.block_size:
-        log.warning("Training goes on with drafter.block_size=%d, not %d.", drafter.block_size, start.block_size)
+    if (start := job.given_drafter) and start.block_size != block_size:
+        log.warning("Training goes on with drafter.block_size=%d, not %d.", block_size, start.block_size)
     made_with = training_settings(job)
     if folder.exists() and not settings.overwrite:
         if stored := Provenance.read(folder):
@@ -103,14 +101,13 @@ def train_drafter(job: TrainingJob, plan: Plan, tracker: Tracker) -> None:
         resumed = checkpoints.latest()
     log.info("Training with %s", " ".join(f"train.{key}={getattr(settings.train, key)}" for key in PLAIN_OBJECTIVE))
     validation = Validation(job) if job.parts[1] and ranks.is_main else None
-    examples = gather_examples(job, plan.responses, feature_layers(job), checkpoints)
+    examples = gather_examples(job, plan.responses, settings.train.layers_to_read(job.method), checkpoints)
 
     torch.manual_seed(settings.seed)
     target = job.target(job.training_dtype)
-    objective = new_objective(target, examples, settings.drafter, settings.train, job.given_drafter, ranks)
+    objective = new_objective(job.method, target, examples, settings.train, ranks)
     if ranks.is_main:
-        weights = sum(parameter.numel() for parameter in objective.parameters())
-        require_room(job.out, weights * target.dtype.itemsize, "The drafter")
+        require_room(job.out, sum(x.nbytes for x in objective.checkpoint(target.dtype).tensors.values()), "The drafter")
     trainer = Trainer(objective, settings.train, examples, settings.seed, ranks, resumed)
     loop = Loop(trainer, checkpoints, resumed.seconds if resumed else 0.0)
     del resumed

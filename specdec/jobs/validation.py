@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from specdec.data.loops import is_loop
-from specdec.drafters.trainable import Checkpoint
+from specdec.drafters.checkpoint import Checkpoint
 from specdec.engine.engine import Engine
 from specdec.engine.output import Output
 from specdec.errors import require

@@ -32,15 +32,23 @@ def pack(
 
     padding = max(0, pad_to - begins[-1])
     positions = np.concatenate([np.arange(length) for length in (*lengths, padding)])
-    parts = [positions, begins[owners], anchors, blocks.flatten()]
-    *uploaded, flat_blocks = upload(np.concatenate(parts), device).split([len(part) for part in parts])
+    pad = np.zeros(padding, dtype=tokens.dtype)
+    shifted = [np.concatenate([*(example.tokens[part] for example in examples), pad]) for part in np.s_[:-1, 1:]]
+    parts = [*shifted, positions, begins[owners], anchors, blocks.flatten()]
+    uploaded = upload(np.concatenate(parts), device).split([len(part) for part in parts])
     bounds = np.searchsorted(owners, np.arange(len(examples) + 1))
-    spans = [(range(*begins[i : i + 2]), range(*bounds[i : i + 2])) for i in np.unique(owners)]
-    features = join([example.features for example in examples], padding, device)
-    scales = join([example.scales for example in examples], padding, device)
-    counts = int(begins[-1]), (blocks[:, 1:] != PAST_THE_END).sum(0)
     return TrainingBatch(
-        features, scales, uploaded[0], uploaded[1], uploaded[2], flat_blocks.view(blocks.shape), spans, *counts
+        features=join([example.features for example in examples], padding, device),
+        scales=join([example.scales for example in examples], padding, device),
+        tokens=uploaded[0],
+        next_tokens=uploaded[1],
+        positions=uploaded[2],
+        begins=uploaded[3],
+        anchors=uploaded[4],
+        blocks=uploaded[5].view(blocks.shape),
+        spans=[(range(*begins[i : i + 2]), range(*bounds[i : i + 2])) for i in np.unique(owners)],
+        num_tokens=int(begins[-1]),
+        filled=(blocks[:, 1:] != PAST_THE_END).sum(0),
     )
 
 
@@ -103,5 +111,5 @@ def idle_batch(shape: tuple[int, int], block_size: int, device: torch.device) ->
     """For a lane without examples, whose rank must still take part in every exchange. It weighs nothing."""
     example = Example.create([0], [0, 0], torch.zeros(2, *shape), fp8=False)
     batch = pack([example], np.array([0]), block_size, device, TOKEN_MULTIPLE)
-    batch.tokens, batch.filled = 0, batch.filled * 0
+    batch.num_tokens, batch.filled = 0, batch.filled * 0
     return batch

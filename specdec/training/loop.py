@@ -71,7 +71,7 @@ class Loop:
         return row | means | {"tokens_per_second": tokens / (now - self.logged_at)}
 
     def save(self) -> None:
-        tensors = self.trainer.update.state(self.ranks.is_main)
+        tensors = self.trainer.state()
         # A step's loss is that of the weights before it, so it does not vouch for these.
         if self.ranks.sum(torch.tensor(sum(not tensor.isfinite().all() for tensor in tensors.values()))):
             self.diverge()

@@ -1,5 +1,5 @@
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -48,16 +48,20 @@ def orthogonalize(x: Tensor) -> Tensor:
     return x
 
 
-def new_optimizers(named: Mapping[str, Tensor], settings: TrainSettings, lr: Tensor) -> list[torch.optim.Optimizer]:
-    decay = settings.weight_decay
-    # A codebook is a table, of which a step touches few rows: decay would only wipe out the others.
-    is_matrix = {name: p.ndim == 2 and not name.endswith("_codebook") for name, p in named.items()}
-    matrices, others = ([p for name, p in named.items() if is_matrix[name] == wanted] for wanted in (True, False))
+def new_optimizers(
+    weights: Sequence[Tensor], tables: Sequence[Tensor], settings: TrainSettings, lr: Tensor
+) -> list[torch.optim.Optimizer]:
+    """Only matrices that are no tables decay, and go to Muon if that is the optimizer."""
+    matrices = {weight for weight in weights if weight.ndim == 2}.difference(tables)
+    decaying, others = [w for w in weights if w in matrices], [w for w in weights if w not in matrices]
     groups = [{"params": others, "weight_decay": 0.0}]
     if settings.optimizer == "adamw":
-        groups.append({"params": matrices, "weight_decay": decay})
-    adamw = torch.optim.AdamW(groups, lr, betas=(0.9, 0.95), fused=True, capturable=lr.is_cuda)
-    return [adamw] if settings.optimizer == "adamw" else [adamw, Muon(matrices, lr, decay)]
+        groups.append({"params": decaying, "weight_decay": settings.weight_decay})
+    groups = [group for group in groups if group["params"]]
+    adamw = [torch.optim.AdamW(groups, lr, betas=(0.9, 0.95), fused=True, capturable=lr.is_cuda)] if groups else []
+    return (
+        [*adamw, Muon(decaying, lr, settings.weight_decay)] if settings.optimizer == "muon" and decaying else [*adamw]
+    )
 
 
 def learning_rate(step: int, settings: TrainSettings) -> float:

@@ -1,9 +1,9 @@
 """What a user chooses about training. The defaults are in the configs."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from specdec.drafters.losses import DIVERGENCES
+from specdec.drafters.losses import DIVERGENCES, divergence
+from specdec.drafters.trainable import Method
 from specdec.errors import require, require_choice, require_positive
 from specdec.keys import PathText, defaults
 
@@ -51,7 +51,10 @@ class TrainSettings:
         require_positive("train", self, "steps", "tokens", "anchors", "learning_rate", "clip", "log_every")
         require_positive("train", self, "decay_gamma", "accumulation", "validate_every", "validation_prompts")
         require_choice("train.responses", self.responses, ("regenerate", "given"))
-        require_choice("train.loss", self.loss, ("auto", "cross_entropy", *DIVERGENCES))
+        if ":" in self.loss:
+            divergence(self.loss)
+        else:
+            require_choice("train.loss", self.loss, ("auto", "cross_entropy", *DIVERGENCES, "file.py:function"))
         require_choice("train.codebooks", self.codebooks, ("derived", "free"))
         require_choice("train.features", self.features, ("memory", "online", "disk"))
         require_choice("train.optimizer", self.optimizer, ("adamw", "muon"))
@@ -63,7 +66,8 @@ class TrainSettings:
         for name in ("warmup", "cooldown", "feature_dropout", "sample_after"):
             require(0 <= getattr(self, name) <= 1, f"train.{name} is {getattr(self, name)}: give a share from 0 to 1.")
 
-    def layers_to_read(self, drafters: Sequence[int], depth: int) -> tuple[int, ...]:
-        """The drafter's, and the last if the loss needs the target's distribution, which that layer's states give."""
-        needs_last = self.loss != "cross_entropy" and depth - 1 not in drafters
-        return (*drafters, depth - 1) if needs_last else tuple(drafters)
+    def layers_to_read(self, method: Method) -> tuple[int, ...]:
+        """The method's, and the last if the loss needs the target's distribution, which that layer's states give."""
+        own, last = method.feature_layers, method.target.layers - 1
+        needs_last = (self.loss != "cross_entropy" or method.needs_target_states) and last not in own
+        return (*own, last) if needs_last else tuple(own)

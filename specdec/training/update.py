@@ -7,17 +7,20 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from specdec.drafters.trainable import Objective, TrainingBatch
+from specdec.drafters.trainable import TrainingBatch
+from specdec.errors import SpecdecError
+from specdec.training.objective import Objective
 from specdec.training.optimizers import new_optimizers
 from specdec.training.settings import TrainSettings
 
 
 class Update:
     def __init__(self, objective: Objective, settings: TrainSettings) -> None:
-        self.objective, self.settings, self.device = objective, settings, objective.head.device
+        self.objective, self.settings, self.device = objective, settings, objective.device
         self.parameters = {name: p for name, p in objective.named_parameters() if p.requires_grad}
         self.rate = torch.zeros((), device=self.device)  # a tensor, so that a captured step sees it change
-        self.optimizers = new_optimizers(self.parameters, self.settings, self.rate)
+        tables = objective.method.tables(objective.drafter)
+        self.optimizers = new_optimizers(list(self.parameters.values()), tables, self.settings, self.rate)
         self.accelerator = self.new_accelerator()
         self.accelerator.gradient_accumulation_steps = self.settings.accumulation
         self.model, *self.prepared = self.accelerator.prepare(objective, *self.optimizers)
@@ -36,6 +39,10 @@ class Update:
         return {name: figure.detach().float() for name, figure in figures.items()}
 
     def apply(self) -> Tensor:
+        if unused := next((name for name, weight in self.parameters.items() if weight.grad is None), None):
+            raise SpecdecError(
+                f"The loss does not depend on {unused}: use it there, or call its requires_grad_(False)."
+            )
         norm = self.accelerator.clip_grad_norm_(self.parameters.values(), self.settings.clip)
         for optimizer in self.prepared:
             optimizer.step()
@@ -61,9 +68,8 @@ class Update:
         adamw, muon = self.optimizers[0], self.optimizers[-1]
         for key, tensor in tensors.items():
             kind, _, name = key.partition("/")
-            parameter = self.parameters[name]
             if kind == "momentum":
-                muon.state[parameter][kind] = tensor.to(self.device, copy=True)
+                muon.state[self.parameters[name]][kind] = tensor.to(self.device, copy=True)
             elif kind != "weight":
-                adamw.state[parameter][kind] = tensor.to(self.device, copy=True)
-                adamw.state[parameter]["step"] = torch.tensor(float(step), device=self.device)
+                steps = torch.tensor(float(step), device=self.device)
+                adamw.state[self.parameters[name]] |= {kind: tensor.to(self.device, copy=True), "step": steps}

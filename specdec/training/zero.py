@@ -9,8 +9,9 @@ import torch
 from accelerate import Accelerator, DeepSpeedPlugin
 from torch import Tensor
 
-from specdec.drafters.trainable import Objective, TrainingBatch
+from specdec.drafters.trainable import TrainingBatch
 from specdec.errors import SpecdecError, first_line, require
+from specdec.training.objective import Objective
 from specdec.training.settings import TrainSettings
 from specdec.training.update import Update
 
@@ -68,7 +69,8 @@ class ZeroUpdate(Update):
         accelerator = Accelerator(device_placement=False, mixed_precision="no")
         accelerator.deepspeed_plugin.deepspeed_config.update(zero_config(self.settings))
         unset_hf_deepspeed_config()  # or transformers would shard the next target that it loads
-        deepspeed.utils.set_z3_leaf_modules(self.objective, list({type(part) for part in self.objective.whole_parts()}))
+        if parts := self.objective.method.parts(self.objective.drafter):
+            deepspeed.utils.set_z3_leaf_modules(self.objective, list({type(part) for part in parts}))
         return accelerator
 
     def apply(self) -> Tensor:

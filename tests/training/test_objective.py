@@ -9,14 +9,16 @@ from tiny import save_target
 from specdec import Engine, SamplingParams
 from specdec.drafters.dflash.attention import TILE, key_ranges, sees, tiled_mask
 from specdec.drafters.dflash.drafter import DFlashDrafter
+from specdec.drafters.methods import new_method
 from specdec.drafters.trainable import PAST_THE_END
 from specdec.engine.recorder import FeatureRecorder
 from specdec.targets.target import load_target
 from specdec.training.batches import pack, training_batches
 from specdec.training.checkpoints import TrainingState
 from specdec.training.examples import Example, HeldExamples
+from specdec.training.objective import new_objective
 from specdec.training.ranks import Ranks
-from specdec.training.trainer import Trainer, new_objective
+from specdec.training.trainer import Trainer
 
 CPU = torch.device("cpu")
 SMALL = ["drafter.block_size=4", "drafter.layers=2", "drafter.target_layer_ids=[0,2]", "drafter.selector_rank=8"]
@@ -42,11 +44,19 @@ def held(examples, vocab_size=200):
     return HeldExamples(enumerate(examples), vocab_size, examples[0].features.device)
 
 
+def objective_of(target, examples, settings, start=None):
+    return new_objective(new_method(settings.drafter, target.config, start), target, examples, settings.train)
+
+
+def states_of(objective, batch):
+    return objective.method.states(objective.drafter, batch)
+
+
 def random_objective(target, examples, *overrides):
     """A new drafter ignores its context, so its weights are drawn again."""
     settings = settings_of(*SMALL, *overrides)
     torch.manual_seed(0)
-    objective = new_objective(target, held(examples), settings.drafter, settings.train)
+    objective = objective_of(target, held(examples), settings)
     with torch.no_grad():
         for weight in objective.parameters():
             weight += 0.2 * torch.randn_like(weight)
@@ -71,14 +81,14 @@ def test_training_and_the_engine_give_the_same_scores(folder, overrides):
     engine.generate([example.tokens[: example.prompt_length].tolist()], SamplingParams(max_tokens=12))
 
     batch = pack(examples, np.arange(8 + 11), 4, CPU, pad_to=64)
-    states = objective.requires_grad_(False).states(batch)[8:].detach()
+    states = states_of(objective.requires_grad_(False), batch)[8:].detach()
     assert len(proposals) >= 3
     for anchor, proposal in proposals.items():
         hidden, candidates = states[anchor - example.prompt_length], proposal.candidates[0]
         scores = (hidden @ target.decoder.lm_head.weight.T).gather(1, candidates)
-        if objective.selector is not None:
+        if objective.drafter.candidate_selector is not None:
             previous = torch.cat([torch.tensor([example.tokens[anchor]]), proposal.tokens[0, :-1]])
-            scores = scores + objective.selector(hidden, previous, candidates)
+            scores = scores + objective.drafter.candidate_selector(hidden, previous, candidates)
         torch.testing.assert_close(proposal.scores[0], scores, atol=1e-3, rtol=1e-3)
 
 
@@ -88,12 +98,10 @@ def test_training_goes_on_from_what_a_drafter_computes(folder, kind, codebooks):
     examples, settings = examples_of(target, [9, 12]), settings_of("drafter.block_size=4", "drafter.layers=7")
     first = random_objective(target, examples, f"drafter={kind}", "train.vocabulary=full")
     settings.train.vocabulary, settings.train.codebooks = "full", codebooks
-    second = new_objective(
-        target, held(examples[:1]), settings.drafter, settings.train, first.checkpoint(torch.float32)
-    )
+    second = objective_of(target, held(examples[:1]), settings, first.checkpoint(torch.float32))
     batch = pack(examples, np.arange(19), 4, CPU, pad_to=0)
     before, after = first(batch), second(batch)
-    assert second.config.is_dflash2 and len(second.drafter.layers) == 2
+    assert second.drafter.config.is_dflash2 and len(second.drafter.layers) == 2
     for name in before.keys() - {"loss"}:
         torch.testing.assert_close(after[name], before[name])
 
@@ -109,10 +117,10 @@ def test_a_block_sees_only_features_before_its_anchor(folder, overrides):
     def states_keeping(first, last):
         features, blocks = torch.randn_like(batch.features), torch.randint_like(batch.blocks, 200)
         features[first:last], blocks[2, 0] = batch.features[first:last], batch.blocks[2, 0]
-        return objective.states(replace(batch, features=features, blocks=blocks))[2]
+        return states_of(objective, replace(batch, features=features, blocks=blocks))[2]
 
-    torch.testing.assert_close(states_keeping(begin, end), objective.states(batch)[2])
-    assert not torch.allclose(states_keeping(begin, end - 1), objective.states(batch)[2], atol=1e-3)
+    torch.testing.assert_close(states_keeping(begin, end), states_of(objective, batch)[2])
+    assert not torch.allclose(states_keeping(begin, end - 1), states_of(objective, batch)[2], atol=1e-3)
 
 
 @pytest.mark.parametrize("weights", ["decay", "dpace"])
@@ -155,6 +163,7 @@ def test_blocks_hold_the_response_and_point_at_their_own_context(seed):
         assert torch.equal(batch.blocks, next(again).blocks)
         assert torch.equal(batch.features[batch.begins + batch.anchors, 0, 0], batch.blocks[:, 0])
         assert torch.equal(batch.features[:, 0, 0] % 1000, batch.positions)
+        assert torch.equal(batch.features[:, 0, 0], batch.tokens) and torch.equal(batch.tokens + 1, batch.next_tokens)
         for block in batch.blocks.tolist():
             example, anchor = examples[block[0] // 1000], block[0] % 1000
             assert example.prompt_length <= anchor < len(example.tokens) - 1
@@ -188,7 +197,7 @@ def test_compiled_gradients_equal_plain_ones(folder):
     objective = random_objective(target, examples)
     batch = next(training_batches(held(examples), 512, 50, 4, 0, target.device))
     plain = torch.autograd.grad(objective(batch)["loss"], list(objective.parameters()))
-    objective.compile_parts()
+    objective.method.compile(objective.drafter)
     compiled = torch.autograd.grad(objective(batch)["loss"], list(objective.parameters()))
     torch.testing.assert_close(compiled, plain, atol=1e-3, rtol=1e-2)
 
@@ -199,11 +208,14 @@ def test_the_teacher_is_the_state_that_chose_each_token(folder, layers):
         load_target(folder, "cpu"),
         settings_of(*SMALL, f"drafter.target_layer_ids={layers}", "train.loss=kl"),
     )
-    read = settings.train.layers_to_read(settings.drafter.target_layer_ids, 3)
+    read = settings.train.layers_to_read(new_method(settings.drafter, target.config))
     examples = examples_of(target, [9, 12], layers=read)
-    objective = new_objective(target, held(examples), settings.drafter, settings.train)
+    objective = objective_of(target, held(examples), settings)
     batch = pack(examples, np.arange(19), 4, CPU, pad_to=0)
-    labels, greedy = batch.blocks[:, 1:].flatten(), target.decoder.lm_head(objective.teacher_states(batch)).argmax(-1)
+    labels, greedy = (
+        batch.blocks[:, 1:].flatten(),
+        target.decoder.lm_head(objective.method.target_states(batch).flatten(0, 1)).argmax(-1),
+    )
     assert torch.equal(greedy[labels != PAST_THE_END], labels[labels != PAST_THE_END])
     assert objective(batch)["loss"] > 0
 
@@ -228,7 +240,7 @@ def test_recomputed_layers_keep_less_and_give_the_same_gradients(folder):
         return sum(sizes), torch.autograd.grad(loss, list(objective.parameters()))
 
     plain = kept_and_gradients()
-    objective.recompute_layers()
+    objective.recompute_parts()
     recomputed = kept_and_gradients()
     assert recomputed[0] < plain[0] / 2
     torch.testing.assert_close(recomputed[1], plain[1])
@@ -240,7 +252,7 @@ def test_four_accumulated_batches_equal_one_of_all_four_whatever_their_lengths(f
     keys = "train.accumulation=4", "train.anchors=6", "train.clip=1e9", "train.sample_after=0"
     objective = random_objective(target, examples, *keys)
     trainer, parameters = (
-        Trainer(objective, objective.settings, held(examples), 0, Ranks()),
+        Trainer(objective, objective.setup.settings, held(examples), 0, Ranks()),
         list(objective.parameters()),
     )
     picks = [np.array(each) for each in ([0], [0, 1], [0, 3, 9, 20, 28], [2, 3])]
@@ -264,9 +276,7 @@ def test_captured_steps_follow_plain_ones(folder, overrides):
         sizes = ["train.steps=12", "train.tokens=512", "train.anchors=50"]
         settings = settings_of(*SMALL, *sizes, *overrides, f"train.compile={compiled}")
         torch.manual_seed(0)
-        trainer = Trainer(
-            new_objective(target, examples, settings.drafter, settings.train), settings.train, examples, 0, Ranks()
-        )
+        trainer = Trainer(objective_of(target, examples, settings), settings.train, examples, 0, Ranks())
         curves.append([float(trainer.take_step()["token_loss"]) for _ in range(12)])
     plain, captured = curves
     assert captured == pytest.approx(plain, rel=0.01) and plain[-1] < plain[0]
@@ -283,7 +293,7 @@ def test_captured_steps_resume_with_the_same_dropout(folder):
     def new_trainer(resumed=None):
         torch.manual_seed(0)
         return Trainer(
-            new_objective(target, examples, settings.drafter, settings.train),
+            objective_of(target, examples, settings),
             settings.train,
             examples,
             0,

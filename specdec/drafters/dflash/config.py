@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import Qwen3Config
 
+from specdec.drafters.checkpoint import MethodConfig
 from specdec.drafters.dflash.foreign_keys import MASK_KEYS, UNSUPPORTED, in_authors_terms, refuse_unsupported
 from specdec.errors import SpecdecError, first_line, require
 from specdec.layers.rotary import Rotary
@@ -81,26 +82,8 @@ class DFlashConfig:
         return Rotary(Qwen3Config(rope_parameters=rope, head_dim=dim, max_position_embeddings=self.max_positions), dim)
 
     def check_fits(self, target: TargetConfig, name: object = "The drafter") -> None:
-        for what, ours, theirs in (
-            ("hidden size", self.shape.hidden, target.shape.hidden),
-            ("vocabulary", self.vocab_size, target.vocab_size),
-            ("layer count", self.num_target_layers or target.layers, target.layers),
-        ):
-            require(
-                ours == theirs,
-                f"{name} is for a target with {what} {ours}, but {target.name} has {theirs}: "
-                "use the target that it was trained on, or train a new drafter.",
-            )
-        require(
-            all(0 <= layer < target.layers for layer in self.target_layer_ids),
-            f"{name} reads target layers {list(self.target_layer_ids)}: {target.name} has 0 to {target.layers - 1}.",
-        )
-        most = target.family.max_window
-        require(
-            self.block_size <= most,
-            f"{name} has block_size {self.block_size}, and a hybrid target verifies at most {most} tokens at "
-            "once: use a smaller block size.",
-        )
+        sizes = self.shape.hidden, self.vocab_size, self.num_target_layers
+        MethodConfig(self.block_size, self.target_layer_ids, *sizes).check_fits(target, name)
 
     def to_json(self) -> dict[str, Any]:
         nested = [*BLOCK_KEYS, *(DFLASH2_KEYS if self.is_dflash2 else ())]

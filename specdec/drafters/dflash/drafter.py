@@ -1,69 +1,39 @@
 """DFlash and DFlash2 behind the engine's interface."""
 
-from typing import TYPE_CHECKING
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from specdec.cache.kv import KVCache
 from specdec.cache.pages import CacheLayout
+from specdec.drafters.dflash.config import DFlashConfig
 from specdec.drafters.dflash.model import DFlash
-from specdec.drafters.interface import Drafter, DraftInput, Proposal
+from specdec.drafters.interface import DraftInput, Proposal
+from specdec.drafters.trained import TrainedDrafter
 from specdec.layers.attention import Attention, PagedAttention
-from specdec.layers.fusion import load_weights
-from specdec.layers.linear import Linear, prepack
 from specdec.ops.batch import Batch
-from specdec.quant.recipe import Recipe, apply_recipe, check_fits, rounded_plainly
 from specdec.targets.target import Target
-
-if TYPE_CHECKING:
-    from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
 
 CANDIDATES_WITHOUT_SELECTOR = 16
 
 
-class DFlashDrafter(Drafter):
+class DFlashDrafter(TrainedDrafter):
     """The block's keys share cells with the context that will replace them once the target has read the window."""
 
     graph_safe = True
-
-    def __init__(self, checkpoint: "DFlashCheckpoint") -> None:
-        self.checkpoint, self.config = checkpoint, checkpoint.config
-        self.block_size, self.feature_layers = self.config.block_size, self.config.target_layer_ids
+    config: DFlashConfig
+    model: DFlash
 
     def cached_per_token(self, target: Target) -> int:
         return len(self.config.layer_types) * self.config.shape.cached_per_token
 
     def attach(self, target: Target, layout: CacheLayout) -> None:
-        config, decoder = self.config, target.decoder
-        self.checkpoint.check_fits(target.config)
-        self.checkpoint.check_copies(target)
-        self.ops, self.embedding = decoder.ops, decoder.embed_tokens.weight
-        with torch.device("meta"):
-            self.model = DFlash(config, self.ops)
-        self.model.to(layout.dtype).to_empty(device=layout.device).requires_grad_(False).eval()
-        load_weights(self.model, config.shape, self.checkpoint.tensors, self.checkpoint.name)
+        super().attach(target, layout)
+        config = self.config
         self.attentions = [module for module in self.model.modules() if isinstance(module, Attention)]
         self.cache = KVCache(layout, len(config.layer_types), config.shape.kv_heads, config.shape.head_dim)
-
-        self.head, self.vocabulary = decoder.lm_head, None
-        if self.checkpoint.vocabulary is not None:
-            self.vocabulary = torch.tensor(self.checkpoint.vocabulary, device=layout.device)
-            self.head = Linear(config.shape.hidden, len(self.vocabulary), bias=False, device="meta")
-            self.head.weight = nn.Parameter(decoder.lm_head.weight[self.vocabulary], requires_grad=False)
-        self.candidate_count = min(config.selector_top_k or CANDIDATES_WITHOUT_SELECTOR, self.head.out_features)
         self.empty_codebook = self.embedding.new_zeros(config.vocab_size, 1)
         self.is_anchor = torch.arange(self.block_size, device=layout.device) == 0
         self.mask = torch.tensor(config.mask_token_id, device=layout.device)
-        prepack(self.model, self.ops)
-        prepack(self.head, self.ops)
-
-    def _quantize(self, target: Target, body: str, head: str) -> None:
-        execution = target.decoder.execution
-        apply_recipe(self.model, Recipe(body), self.ops, execution)
-        if head != "bf16":
-            check_fits("The drafter's head", self.head.in_features, head)
-            self.head = execution.build(rounded_plainly(self.head.weight, head), None, self.ops)  # type: ignore[assignment]
 
     def observe(self, batch: Batch, tokens: Tensor, features: Tensor) -> None:
         context, attend = self.model.context(features, self.attentions[0].input_format), self.attend(batch)
@@ -73,9 +43,7 @@ class DFlashDrafter(Drafter):
 
     def propose(self, request: DraftInput) -> Proposal:
         hidden = self.states(request).flatten(0, 1)
-        logits, candidates = self.ops.top_k(self.head(hidden), self.candidate_count)
-        if self.vocabulary is not None:
-            candidates = self.vocabulary[candidates]
+        logits, candidates = self.top_k(hidden, self.config.selector_top_k or CANDIDATES_WITHOUT_SELECTOR)
         if (selector := self.model.candidate_selector) is not None:
             gates = selector.hidden_projection(hidden)
             codebooks = selector.predecessor_codebook.data, selector.successor_codebook.data
@@ -91,7 +59,7 @@ class DFlashDrafter(Drafter):
 
     def states(self, request: DraftInput) -> Tensor:
         blocks = torch.where(self.is_anchor, request.anchors[:, None], self.mask)
-        return self.model(self.model.embed_blocks(blocks, self.embedding), self.attend(request.batch))
+        return self.model(self.model.embed(blocks, self.embedding), self.attend(request.batch))
 
     def attend(self, batch: Batch) -> PagedAttention:
         # A drafter's positions are plain indices, with image targets too.

@@ -1,18 +1,20 @@
 """DFlash and DFlash2. The model has no cache and no loss: training and decoding give it different `Attend`s."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from specdec.drafters.dflash.config import DFlashConfig
+from specdec.drafters.dflash.selector import CandidateSelector
 from specdec.layers.attention import Attend, Attention
 from specdec.layers.linear import Linear
 from specdec.layers.mlp import MLP
 from specdec.layers.norm import RMSNorm
 from specdec.ops.formats import InputFormat
 from specdec.ops.precision import widen
-from specdec.ops.table import Ops
+from specdec.ops.table import Ops, load_ops
 
 
 class LocalConv(nn.Module):
@@ -29,16 +31,6 @@ class LocalConv(nn.Module):
         delta = self.kernel_projection(x).unflatten(-1, (2, self.taps, -1))  # [N, side, tap, group]
         x = sublayer(self.ops.local_conv(x, self.base_kernel[0], delta[:, 0], self.block_size, into))
         return self.ops.local_conv(x, self.base_kernel[1], delta[:, 1], self.block_size)
-
-
-class CandidateSelector(nn.Module):
-    """score(b | a) = logit(b) + dot(predecessor[a] * hidden_projection(h), successor[b])"""
-
-    def __init__(self, config: DFlashConfig) -> None:
-        super().__init__()
-        self.predecessor_codebook = nn.Parameter(torch.zeros(config.vocab_size, config.selector_rank))
-        self.successor_codebook = nn.Parameter(torch.zeros(config.vocab_size, config.selector_rank))
-        self.hidden_projection = Linear(config.shape.hidden, config.selector_rank, bias=False)
 
 
 class DFlashLayer(nn.Module):
@@ -64,26 +56,22 @@ class DFlashLayer(nn.Module):
 
 
 class DFlash(nn.Module):
-    def __init__(self, config: DFlashConfig, ops: Ops) -> None:
+    def __init__(self, config: DFlashConfig) -> None:
         super().__init__()
-        self.config, self.rotary, shape = config, config.rotary(), config.shape
+        self.config, self.rotary, shape, ops = config, config.rotary(), config.shape, load_ops("reference")
         self.fc = Linear(len(config.target_layer_ids) * shape.hidden, shape.hidden, bias=False)
         self.hidden_norm = RMSNorm(shape.hidden, shape.eps, ops)
         self.layers = nn.ModuleList(DFlashLayer(config, index, ops) for index in range(len(config.layer_types)))
         self.norm = RMSNorm(shape.hidden, shape.eps, ops)
-        self.candidate_selector = CandidateSelector(config) if config.is_dflash2 else None
+        self.candidate_selector: Any = CandidateSelector(config) if config.is_dflash2 else None
 
     def context(self, features: Tensor, into: InputFormat | None = None) -> Tensor:
         """The target's features [N, n * H] to what every layer makes its context keys and values from, [N, H]."""
         return self.hidden_norm(self.fc(features), None, into)[0]
 
-    def embed(self, anchors: Tensor, embedding: Tensor) -> Tensor:
-        """Blocks [R * T, H] of an anchor and then mask tokens."""
-        masks = anchors.new_full((len(anchors), self.config.block_size - 1), self.config.mask_token_id)
-        return self.embed_blocks(torch.cat([anchors[:, None], masks], dim=1), embedding)
-
-    def embed_blocks(self, tokens: Tensor, embedding: Tensor) -> Tensor:
-        x = embedding[tokens.flatten()]
+    def embed(self, blocks: Tensor, embedding: Tensor) -> Tensor:
+        """Tokens [R, T], an anchor and then mask tokens in each row, to [R * T, H]."""
+        x = embedding[blocks.flatten()]
         return x if self.config.input_embedding_scale is None else x * self.config.input_embedding_scale
 
     def forward(self, blocks: Tensor, attend: Attend) -> Tensor:

@@ -12,7 +12,6 @@ from specdec.drafters.dflash.config import SLIDING, DFlashConfig
 from specdec.drafters.dflash.model import DFlash
 from specdec.drafters.dflash.speculators import is_speculators
 from specdec.layers.fusion import load_weights
-from specdec.ops.table import load_ops
 from specdec.storage.files import read_json
 from specdec.storage.hub import read_tensors
 from specdec.targets.config import TargetConfig
@@ -22,7 +21,7 @@ from specdec.targets.frontend import Frontend
 def check_tensors(checkpoint: DFlashCheckpoint) -> None:
     """None is missing, surplus or of another shape. On the meta device, nothing is copied."""
     with torch.device("meta"):
-        model = DFlash(checkpoint.config, load_ops("reference"))
+        model = DFlash(checkpoint.config)
     load_weights(model, checkpoint.config.shape, checkpoint.tensors, checkpoint.name)
 
 
