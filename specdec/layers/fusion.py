@@ -1,5 +1,6 @@
 """Between checkpoints, which keep each projection apart, and our modules, which fuse them."""
 
+import re
 from collections.abc import Mapping
 
 import torch
@@ -7,6 +8,11 @@ from torch import Tensor, nn
 
 from specdec.errors import SpecdecError
 from specdec.layers.shape import LayerShape
+
+
+def without_decoder_prefix(key: str) -> str:
+    """A target's tensor under our decoder's name for it. AutoModel saves without `model.`."""
+    return re.sub(r"^(model\.)?(text_model\.|language_model\.)?", "", key)
 
 
 def split_projections(state: Mapping[str, Tensor], shape: LayerShape) -> dict[str, Tensor]:

@@ -30,10 +30,10 @@ def prepack(model: nn.Module, ops: Ops | None = None) -> None:
 
     A CPU weight gets a second copy in oneDNN's layout, in which a window costs little more than a token.
     """
-    for layer in model.modules():
-        if isinstance(layer, Linear) and ops is not None:
+    for layer in (module for module in model.modules() if isinstance(module, Linear)):
+        if ops is not None:
             layer.multiply = ops.linear
-        if isinstance(layer, Linear) and layer.packed is None and can_prepack(layer.weight):
+        if layer.packed is None and can_prepack(layer.weight):
             layer.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 16)
 
 

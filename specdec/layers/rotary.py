@@ -47,6 +47,6 @@ class MultimodalRotary(Rotary):
             return super().__call__(positions, ops)
         rotations = super().__call__(positions.flatten(), ops).view(3, positions.shape[1], 2, -1)
         for axis in (1, 2):
-            own = slice(axis, 3 * self.sections[axis], 3)
-            rotations[0, ..., own] = rotations[axis, ..., own]
+            channels = slice(axis, 3 * self.sections[axis], 3)
+            rotations[0, ..., channels] = rotations[axis, ..., channels]
         return rotations[0].flatten(1)

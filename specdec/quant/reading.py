@@ -56,7 +56,7 @@ class Reader:
             if len(runs) == 1 and isinstance(runs[0], RoundedLayer):
                 model.set_submodule(name, execution.build(runs[0], layer.bias, ops))
             else:
-                built = [run if isinstance(run, Tensor) else execution.build(run, None, ops) for run in runs]
+                built = [run if isinstance(run, Tensor) else execution.build(run, bias=None, ops=ops) for run in runs]
                 model.set_submodule(name, JoinedLinear(built, layer.bias))
 
     def format_of(self, layer: str) -> str | None:
@@ -99,8 +99,8 @@ class Reader:
 
     def scale(self, key: str, *shapes: tuple[int, ...]) -> Tensor:
         scale = self.take(key, *shapes)
-        sound = (scale.float().isfinite() & (scale.float() >= 0)).all()
-        require(sound, f"{self.source} has a {key} that is negative or not finite: quantize the model again.")
+        valid = (scale.float().isfinite() & (scale.float() >= 0)).all()
+        require(valid, f"{self.source} has a {key} that is negative or not finite: quantize the model again.")
         return scale
 
     def take(self, key: str, *shapes: tuple[int, ...]) -> Tensor:

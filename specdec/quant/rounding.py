@@ -26,7 +26,7 @@ LEAST_DAMPING, MOST_DAMPING = 0.004, 0.1
 
 @dataclass
 class InputStatistics:
-    products: Tensor  # [K, K] the weighted sum over tokens of x x^T
+    hessian: Tensor  # [K, K] GPTQ's: the weighted sum over tokens of x x^T
     peak: Tensor  # [1] the largest |x|
     tokens: Tensor  # [] the sum of their weights
 
@@ -36,14 +36,14 @@ class InputStatistics:
 
     def add(self, x: Tensor, weights: Tensor | None = None) -> None:
         wide = x.float()
-        self.products.addmm_(wide.T, wide if weights is None else wide * weights[:, None])
+        self.hessian.addmm_(wide.T, wide if weights is None else wide * weights[:, None])
         self.peak = self.peak.maximum(wide.abs().max())
         self.tokens += len(x) if weights is None else weights.sum()
 
     @property
     def damping(self) -> Tensor:
         """How far the correlations are distrusted: the more, the fewer tokens there were for each channel."""
-        return (MOST_DAMPING * len(self.products) / self.tokens).clamp(LEAST_DAMPING, MOST_DAMPING)
+        return (MOST_DAMPING * len(self.hessian) / self.tokens).clamp(LEAST_DAMPING, MOST_DAMPING)
 
 
 def nvfp4_scale(peak: Tensor) -> Tensor:
@@ -64,19 +64,19 @@ def round_to_nearest(weight: Tensor, format: str) -> Quantized:
     return replace(matrix, row_scales=matrix.row_scales.contiguous())
 
 
-def round_calibrated(weight: Tensor, format: str, seen: InputStatistics) -> Quantized:
+def round_calibrated(weight: Tensor, format: str, statistics: InputStatistics) -> Quantized:
     """GPTQ: columns are rounded in turn, and those still to come make up for the error on inputs like those seen."""
     fp4 = format == "nvfp4"
-    order = largest_first(seen.products.diagonal(), BLOCK if fp4 else 1)
-    products = seen.products[order][:, order]
+    order = largest_first(statistics.hessian.diagonal(), BLOCK if fp4 else 1)
+    hessian = statistics.hessian[order][:, order]
     row_scales = nvfp4_scale(weight.abs().max()).repeat(len(weight)) if fp4 else fp8_scales(weight)
     columns = (weight.float() / row_scales[:, None]).T[order].contiguous()  # [K, C]
-    values, block_scales, spread = torch.empty_like(columns), [], error_spread(products, seen.damping)
+    values, block_scales, spread = torch.empty_like(columns), [], error_spread(hessian, statistics.damping)
     for start in range(0, len(columns), BLOCK):
         end = start + BLOCK
         block = columns[start:end]
         if fp4:
-            block_scales.append(best_block_scales(block, products.diagonal()[start:end]))
+            block_scales.append(best_block_scales(block, hessian.diagonal()[start:end]))
             step = block_scales[-1]
             inverse = reciprocal_or_zero(step)
         for at, column in enumerate(block, start):  # each column is left holding its error
@@ -95,27 +95,27 @@ def round_calibrated(weight: Tensor, format: str, seen: InputStatistics) -> Quan
     return Quantized(round_fp8(values), row_scales, None, weight.dtype)
 
 
-def largest_first(energy: Tensor, together: int) -> Tensor:
-    """An order [K] of the columns that keeps blocks together. The earlier one comes, the more make up for its error."""
-    blocks = energy.view(-1, together)
+def largest_first(diagonal: Tensor, group_size: int) -> Tensor:
+    """GPTQ's act-order [K], in whole blocks. The earlier a column comes, the more make up for its error."""
+    blocks = diagonal.view(-1, group_size)
     first = blocks.sum(1).argsort(descending=True, stable=True)
-    return (together * first[:, None] + blocks[first].argsort(descending=True, stable=True)).flatten()
+    return (group_size * first[:, None] + blocks[first].argsort(descending=True, stable=True)).flatten()
 
 
-def error_spread(products: Tensor, damping: Tensor) -> Tensor:
+def error_spread(hessian: Tensor, damping: Tensor) -> Tensor:
     """[K, K], upper triangular: how much of a column's error each later column takes."""
-    energy = products.diagonal()
+    diagonal = hessian.diagonal()
     # By the median, since a few channels can be thousands of times larger than the rest.
-    damped = products + torch.diag(damping * (energy + energy.median()) + 1e-8 * energy.mean() + SMALLEST_SCALE)
+    damped = hessian + torch.diag(damping * (diagonal + diagonal.median()) + 1e-8 * diagonal.mean() + SMALLEST_SCALE)
     # The upper Cholesky factor of the inverse, without forming the inverse.
     upper = torch.linalg.cholesky(damped.flip(0, 1)).flip(0, 1)
     factor = torch.linalg.solve_triangular(upper, torch.eye(len(upper), device=upper.device), upper=True)
     return factor / factor.diagonal()[:, None]
 
 
-def best_block_scales(block: Tensor, energy: Tensor) -> Tensor:
-    """For block [16, C], the e4m3 scales [C] with the least squared error, weighted by the inputs' energy [16]."""
+def best_block_scales(block: Tensor, diagonal: Tensor) -> Tensor:
+    """For block [16, C], the e4m3 scales [C] with the least squared error, weighted by the Hessian's diagonal [16]."""
     peaks = block.abs().amax(0)
     candidates = round_fp8(torch.stack([peaks / landing for landing in LANDINGS])).float()[:, None]  # [L, 1, C]
     errors = round_fp4(block * reciprocal_or_zero(candidates)).mul_(candidates).sub_(block).square_()
-    return candidates[:, 0].gather(0, (energy @ errors).min(0, keepdim=True).indices)[0]
+    return candidates[:, 0].gather(0, (diagonal @ errors).min(0, keepdim=True).indices)[0]

@@ -24,10 +24,10 @@ class Scheme:
 
 
 MODELOPT_SCHEMES = {
-    "FP8": Scheme("fp8", True, True),
-    "FP8_PER_CHANNEL_PER_TOKEN": Scheme("fp8", True),
-    "NVFP4": Scheme("nvfp4", True, True),
-    "W4A16_NVFP4": Scheme("nvfp4", False),
+    "FP8": Scheme("fp8", activations=True, static=True),
+    "FP8_PER_CHANNEL_PER_TOKEN": Scheme("fp8", activations=True),
+    "NVFP4": Scheme("nvfp4", activations=True, static=True),
+    "W4A16_NVFP4": Scheme("nvfp4", activations=False),
 }
 
 
@@ -52,13 +52,14 @@ def read_schemes(folder: Path, config: Mapping[str, Any], name: object) -> Schem
         if (folder / MODELOPT_FILE).exists():
             return read_modelopt(read_json(folder / MODELOPT_FILE)["quantization"], name)
         sections = config, config.get("text_config") or {}
-        if not (own := next((section[key] for key in CONFIG_KEYS for section in sections if section.get(key)), None)):
+        stored = next((section[key] for key in CONFIG_KEYS for section in sections if section.get(key)), None)
+        if not stored:
             return None
-        method = own.get("quant_method")
+        method = stored.get("quant_method")
         if method == "modelopt":
-            return read_modelopt(own, name)
+            return read_modelopt(stored, name)
         require(method == "compressed-tensors", f"{name} is quantized with {method}: {SUPPORTED}.")
-        return read_compressed_tensors(own, name)
+        return read_compressed_tensors(stored, name)
     except (KeyError, TypeError, AttributeError, re.error) as error:
         raise SpecdecError(f"{name} has a damaged quantization config ({first_line(error)}): restore it.") from error
 
@@ -68,7 +69,8 @@ def read_modelopt(config: Mapping[str, Any], name: object) -> Schemes:
     for layer in layers.values():
         known = layer["quant_algo"] in MODELOPT_SCHEMES and layer.get("group_size") in (None, BLOCK)
         require(known, f"{name} is quantized as {layer['quant_algo']}: {SUPPORTED}.")
-    return Schemes(tuple((target, MODELOPT_SCHEMES[own["quant_algo"]]) for target, own in layers.items()), True)
+    targets = tuple((target, MODELOPT_SCHEMES[layer["quant_algo"]]) for target, layer in layers.items())
+    return Schemes(targets, modelopt=True)
 
 
 def read_compressed_tensors(config: Mapping[str, Any], name: object) -> Schemes | None:
@@ -84,11 +86,11 @@ def read_compressed_tensors(config: Mapping[str, Any], name: object) -> Schemes 
         format = format_of(weights, ("channel", "tensor"), name)
         same = not inputs or format_of(inputs, ("token", "tensor"), name) == format
         require(same and not group.get("output_activations"), f"{name} rounds activations otherwise: {SUPPORTED}.")
-        scheme = Scheme(format, bool(inputs), bool(inputs) and (format == "nvfp4" or not inputs.get("dynamic")))
+        static = bool(inputs) and (format == "nvfp4" or not inputs.get("dynamic"))
         for target in group["targets"]:
             if target.startswith("re:"):
                 re.compile(target[3:])
-            targets.append((target, scheme))
+            targets.append((target, Scheme(format, activations=bool(inputs), static=static)))
     return Schemes(tuple(targets), frozen=status == "frozen") if targets or config.get("kv_cache_scheme") else None
 
 

@@ -17,7 +17,7 @@ class Upgrade(NamedTuple):
     new: Option
 
     @property
-    def worth(self) -> float:
+    def kl_saved_per_byte(self) -> float:
         return (self.old.kl - self.new.kl) / (self.new.bytes - self.old.bytes)
 
 
@@ -34,14 +34,14 @@ def formats_of(choice: Choice) -> dict[str, str]:
 
 
 def best_upgrades(options: Options) -> list[Upgrade]:
-    """Along each layer's lower convex hull, so that a layer's later upgrade is never worth more than its earlier."""
+    """Along each layer's lower convex hull, so that its later upgrades never save more per byte than its earlier."""
     upgrades = []
-    for layer, own in options.items():
-        now = own[0]
-        while wider := [Upgrade(layer, now, option) for option in own if option.bytes > now.bytes]:
-            upgrades.append(max(wider, key=lambda upgrade: upgrade.worth))
-            now = upgrades[-1].new
-    return sorted(upgrades, key=lambda upgrade: -upgrade.worth)
+    for layer, candidates in options.items():
+        current = candidates[0]
+        while wider := [Upgrade(layer, current, option) for option in candidates if option.bytes > current.bytes]:
+            upgrades.append(max(wider, key=lambda upgrade: upgrade.kl_saved_per_byte))
+            current = upgrades[-1].new
+    return sorted(upgrades, key=lambda upgrade: -upgrade.kl_saved_per_byte)
 
 
 def random_upgrades(options: Options, seed: int) -> list[Upgrade]:
@@ -55,7 +55,7 @@ def random_upgrades(options: Options, seed: int) -> list[Upgrade]:
 
 def spend(options: Options, upgrades: Sequence[Upgrade], budget: float = float("inf")) -> Choice:
     """Take the upgrades in order, passing over those that would exceed `budget` bytes in all."""
-    choice = {layer: own[0] for layer, own in options.items()}
+    choice = {layer: candidates[0] for layer, candidates in options.items()}
     left = budget - total_bytes(choice)
     for layer, old, new in upgrades:
         if choice[layer] == old and new.bytes - old.bytes <= left:

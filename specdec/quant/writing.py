@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from specdec.errors import SpecdecError
-from specdec.layers.fusion import split_projections
+from specdec.layers.fusion import split_projections, without_decoder_prefix
 from specdec.layers.shape import LayerShape
 from specdec.ops.formats import Quantized
 from specdec.quant.layers import HEAD, RoundedLayer
@@ -28,7 +28,8 @@ def write_checkpoint(
 ) -> None:
     """`folder` holds the original's small files already. Those of `tensors` that are replaced are taken out of it."""
     config = read_json(folder / "config.json")
-    prefix = decoder_prefix(tensors)
+    in_layers = (key for key in tensors if without_decoder_prefix(key).startswith("layers."))
+    prefix = next(in_layers, "").partition("layers.")[0]
     if HEAD in layers:  # the embeddings stay as they are, so the two can no longer be one tensor
         head = tensors.pop(f"{HEAD}.weight", None)
         if head is not None:
@@ -39,13 +40,13 @@ def write_checkpoint(
     targets: dict[Scheme, list[str]] = defaultdict(list)
     written: dict[str, Tensor] = {}
     for name, layer in layers.items():
-        start, scheme = 0, Scheme(layer.matrix.format, layer.inputs is not None)
+        start, scheme = 0, Scheme(layer.matrix.format, activations=layer.inputs is not None)
         for key, rows in split_projections({f"{name}.weight": layer.matrix.row_scales}, shape).items():
             part = key.removesuffix(".weight")
             stored = part if name == HEAD else prefix + part
             tensors.pop(f"{stored}.weight", None)
-            own = layer_tensors(RoundedLayer(layer.matrix[start : start + len(rows)], layer.inputs))
-            written |= {f"{stored}.{field}": tensor.cpu().clone() for field, tensor in own.items()}
+            part_tensors = layer_tensors(RoundedLayer(layer.matrix[start : start + len(rows)], layer.inputs))
+            written |= {f"{stored}.{field}": tensor.cpu().clone() for field, tensor in part_tensors.items()}
             targets[scheme].append(rf"re:(.*\.)?{HEAD}$" if name == HEAD else f"{DECODER}{re.escape(part)}$")
             start += len(rows)
 
@@ -53,12 +54,6 @@ def write_checkpoint(
     ignored = sorted(plain | {HEAD} - layers.keys())
     write_tensors(folder / "model.safetensors", tensors | written)
     write_json(folder / "config.json", config | {"quantization_config": compressed_tensors_config(targets, ignored)})
-
-
-def decoder_prefix(tensors: Mapping[str, Tensor]) -> str:
-    """What comes before `layers.0` in the checkpoint's names."""
-    found = (re.match(r"((?:model\.)?(?:text_model\.|language_model\.)?)layers\.", key) for key in tensors)
-    return next((match[1] for match in found if match), "")
 
 
 def layer_tensors(layer: RoundedLayer) -> dict[str, Tensor]:

@@ -26,10 +26,10 @@ def append_logprobs(result: Tensor, logits: Tensor, picked: Tensor) -> Tensor:
     Values go as the bits of float64, so that one int64 tensor and one copy still carry a step's whole result.
     """
     logprobs, vocabulary = widen(logits).log_softmax(dim=-1), logits.shape[1]
-    own = logprobs.gather(1, picked.reshape(-1, 1).clamp(0, vocabulary - 1))  # a padding row's pick means nothing
+    chosen = logprobs.gather(1, picked.reshape(-1, 1).clamp(0, vocabulary - 1))  # a padding row's pick means nothing
     values, ids = logprobs.topk(min(MOST_ALTERNATIVES, vocabulary), dim=-1)
     missing = 0, MOST_ALTERNATIVES - ids.shape[1]
-    bits = torch.cat([own, pad(values, missing)], dim=1).double().view(torch.int64)
+    bits = torch.cat([chosen, pad(values, missing)], dim=1).double().view(torch.int64)
     return torch.cat([result, torch.cat([bits, pad(ids, missing)], dim=1).view(len(result), -1)], dim=1)
 
 
@@ -39,4 +39,4 @@ def read_logprobs(row: list[int], tokens: int, alternatives: int) -> list[Logpro
     places = np.array(row[start : start + tokens * PLACE_COLUMNS], np.int64).reshape(tokens, PLACE_COLUMNS)
     values = places.view(np.float64)[:, : 1 + alternatives].tolist()
     ids = places[:, -MOST_ALTERNATIVES:][:, :alternatives].tolist()
-    return [Logprobs(own, list(zip(best, top))) for (own, *top), best in zip(values, ids)]
+    return [Logprobs(logprob, list(zip(top_ids, top))) for (logprob, *top), top_ids in zip(values, ids)]

@@ -12,20 +12,20 @@ from specdec.errors import require
 T = TypeVar("T")
 
 
-def noting_arguments(cls: type[T]) -> type[T]:
+def records_arguments(cls: type[T]) -> type[T]:
     """Each instance of the dataclass keeps, as `_given`, the names of the fields that it was made with."""
     init, names = cls.__init__, list(signature(cls).parameters)
 
     @wraps(init)
-    def noting(self: Any, *args: Any, **kwargs: Any) -> None:
+    def recording_init(self: Any, *args: Any, **kwargs: Any) -> None:
         self._given = frozenset([*names[: len(args)], *kwargs])
         init(self, *args, **kwargs)
 
-    cls.__init__ = noting  # type: ignore[method-assign]
+    cls.__init__ = recording_init  # type: ignore[method-assign]
     return cls
 
 
-@noting_arguments
+@records_arguments
 @dataclass
 class SamplingParams:
     """How one request chooses its tokens and when it ends.
@@ -79,9 +79,9 @@ class SamplingParams:
         """A copy with a seed of its own. Requests that share a seed also share their noise."""
         if self.seed is None:
             return self
-        own = copy(self)
-        own.seed = self.seed * 2**32 + number
-        return own
+        params = copy(self)
+        params.seed = self.seed * 2**32 + number
+        return params
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

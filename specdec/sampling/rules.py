@@ -33,12 +33,12 @@ class RuleTables:
         phrases = [(tokens, bias) for tokens, bias in rules.biases if len(tokens) > 1]
         self.reads_tokens = bool(phrases or rules.no_repeat_ngram_size)
         longest = max((len(tokens) for tokens, _ in phrases), default=1)
-        always, first, early = torch.zeros(3, vocab_size)
+        always, first_token, too_short = biases = torch.zeros(3, vocab_size)
         for tokens, bias in rules.biases:
             if len(tokens) == 1:
                 always[tokens[0]] += bias
-        first[list(rules.not_first)], early[list(rules.ends)] = -math.inf, -math.inf
-        self.always, self.first, self.early = torch.stack([always, first, early]).to(device)  # [V] each
+        first_token[list(rules.not_first)], too_short[list(rules.ends)] = -math.inf, -math.inf
+        self.bias, self.first_token_bias, self.too_short_bias = biases.to(device)
         with device:
             backwards = [[*reversed(tokens), *[NO_TOKEN] * (longest - len(tokens))] for tokens, _ in phrases]
             self.phrases = torch.tensor(backwards, dtype=torch.int64).view(len(phrases), longest)
@@ -58,17 +58,18 @@ class RuleTables:
         backwards = tokens[wanted.clamp(min=0)].masked_fill(wanted < 0, NO_TOKEN) if self.reads_tokens else None
         return self.apply(logits, lengths, lengths - prompt_length, backwards)
 
-    def apply(self, logits: Tensor, lengths: Tensor, written: Tensor, backwards: Tensor | None) -> Tensor:
-        """Each row of logits [N, V] follows a sequence of lengths [N, 1] tokens, of which written [N, 1] are output.
+    def apply(self, logits: Tensor, lengths: Tensor, generated: Tensor, backwards: Tensor | None) -> Tensor:
+        """Each row of logits [N, V] follows a sequence of lengths [N, 1] tokens, of which generated [N, 1] are output.
 
         backwards: [N, L], each sequence from its last token to its first, if a rule reads tokens.
         """
         rules = self.rules
-        logits = widen(logits) + self.always
+        logits = widen(logits) + self.bias
         if rules.not_first:
-            logits += torch.where(written == 0, self.first, 0)
+            logits += torch.where(generated == 0, self.first_token_bias, 0)
         if rules.min_new_tokens or rules.min_length:
-            logits += torch.where((written < rules.min_new_tokens) | (lengths < rules.min_length), self.early, 0)
+            too_short = (generated < rules.min_new_tokens) | (lengths < rules.min_length)
+            logits += torch.where(too_short, self.too_short_bias, 0)
         if backwards is not None and len(self.phrases):
             self.bias_phrases(logits, backwards)
         if backwards is not None and rules.no_repeat_ngram_size:

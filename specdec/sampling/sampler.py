@@ -68,7 +68,9 @@ class Sampler:
             logits = self.rules.in_window(logits, window, tokens, self.prompt_lengths)
         if mode.penalize:
             logits = self.penalized(logits.unflatten(0, window.tokens.shape), window, tokens)
-        cutoff = self.cutoff(logits, slots, temperature) if mode.truncate else None
+        cutoff = None  # the lowest logit [R * T] that top_k, top_p and min_p let through, with any that tie with it
+        if mode.truncate:
+            cutoff = self.ops.cutoff(logits, temperature, self.top_k[slots], self.top_p[slots], self.min_p[slots])
         return self.ops.pick(logits, temperature, seeds, indices, cutoff).view_as(window.tokens)
 
     def penalized(self, logits: Tensor, window: Window, tokens: Tensor) -> Tensor:
@@ -81,18 +83,12 @@ class Sampler:
         empty = torch.zeros_like(logits[:, 0])
         prompted = empty.scatter_add(1, history, in_prompt.to(empty.dtype))[:, None] > 0
 
-        counts = torch.zeros_like(logits).scatter_(2, window.tokens[..., None], 1.0)
+        counts = torch.zeros_like(logits).scatter_(2, window.tokens[..., None], 1.0)  # [R, T, V]
         counts[:, 0] = empty.scatter_add(1, history, in_output.to(empty.dtype))
         ancestors = window.batch.ancestors
-        counts = (
-            counts.cumsum(dim=1) if ancestors is None else lineage(ancestors).to(counts.dtype) @ counts
-        )  # [R, T, V]
+        counts = counts.cumsum(dim=1) if ancestors is None else lineage(ancestors).to(counts.dtype) @ counts
 
         repetition, frequency, presence = self.floats[3:, slots, None, None]
         repeated = torch.where(logits > 0, logits / repetition, logits * repetition)
         logits = torch.where(prompted | (counts > 0), repeated, logits)
         return (logits - frequency * counts - presence * (counts > 0)).flatten(0, 1)
-
-    def cutoff(self, logits: Tensor, slots: Tensor, temperature: Tensor) -> Tensor:
-        """The lowest logit [N] that top_k, top_p and min_p all let through. Tokens that tie with it pass too."""
-        return self.ops.cutoff(logits, temperature, self.top_k[slots], self.top_p[slots], self.min_p[slots])

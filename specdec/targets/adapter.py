@@ -70,9 +70,9 @@ def merge_adapter(model: Any, adapter: Path, name: object) -> Any:
     for fault, keys in (("lacks", loading.missing_keys), ("has surplus", surplus)):
         require(not keys, f"The adapter in {name} {fault} tensors, such as {min(keys, default='')}: check its base.")
     table, head = model.get_input_embeddings(), model.get_output_embeddings()
-    whole = not any(layer.weight[-1].isnan().any() for layer in (table, head))
+    filled = not any(layer.weight[-1].isnan().any() for layer in (table, head))
     require(
-        whole, f"The adapter in {name} adds tokens but lacks their weights: save it with save_embedding_layers=True."
+        filled, f"The adapter in {name} adds tokens but lacks their weights: save it with save_embedding_layers=True."
     )
     if torch.equal(table.weight, head.weight):
         head.weight = table.weight

@@ -98,11 +98,11 @@ def read_target_config(name: str | Path) -> TargetConfig:
         check_adapter(adapter, name)
         require(not quantization, f"{name} holds an adapter for a quantized model: use the original as its base.")
         text.vocab_size = resized_vocabulary(adapter) or text.vocab_size
-    own = first_with((adapter, folder), [GENERATION_FILE])
-    generation = (raw.get("text_config") or {}) | raw if own is None else read_json(own / GENERATION_FILE)
+    generation = (raw.get("text_config") or {}) | raw
     eos = [raw.get("eos_token_id"), getattr(text, "eos_token_id", None)]
-    if own is not None and generation.get("eos_token_id") is not None:
-        eos = [generation["eos_token_id"]]
+    if generation_folder := first_with((adapter, folder), [GENERATION_FILE]):
+        generation = read_json(generation_folder / GENERATION_FILE)
+        eos = eos if generation.get("eos_token_id") is None else [generation["eos_token_id"]]
     ends = [token for ids in eos if ids is not None for token in (ids if isinstance(ids, list) else [ids])]
     require(all(type(token) is int for token in ends), f"{name} has the eos_token_id {ends}: give token ids.")
     why = why_generic(source)

@@ -92,7 +92,7 @@ def attend(
     else:
         if not math.isclose(scale, dim**-0.5):  # the op's own
             q = q * (scale * dim**0.5)
-        out = paged_pass.ops.attention(q, keys, values, batch, True, window).view_as(q)
+        out = paged_pass.ops.attention(q, keys, values, batch, causal=True, window=window).view_as(q)
     return out[None, ..., : value.shape[-1]].to(query.dtype).contiguous(), None
 
 
@@ -128,6 +128,5 @@ def describe_mask(local_size: int | None = None, use_vmap: bool = False, **_: An
     return CausalMask(local_size)
 
 
-def register() -> None:
-    AttentionInterface.register(IMPLEMENTATION, attend)
-    AttentionMaskInterface.register(IMPLEMENTATION, describe_mask)
+AttentionInterface.register(IMPLEMENTATION, attend)
+AttentionMaskInterface.register(IMPLEMENTATION, describe_mask)

@@ -16,7 +16,7 @@ from specdec.ops.precision import widen
 from specdec.ops.table import Ops, load_ops
 from specdec.targets.config import TargetConfig
 from specdec.targets.generic import GenericDecoder
-from specdec.targets.generic_attention import IMPLEMENTATION, GenericCache, register
+from specdec.targets.generic_attention import IMPLEMENTATION, GenericCache
 from specdec.targets.weights import read_model
 
 log = logging.getLogger(__name__)
@@ -50,20 +50,20 @@ def run_trial(decoder: GenericDecoder, model: Any) -> None:
 
     That shows any state or mixing of tokens outside attention, and any mask, position or logit that we get wrong.
     """
-    config, head = decoder.config, decoder.lm_head.weight
+    config, device, dtype = decoder.config, decoder.lm_head.weight.device, decoder.lm_head.weight.dtype
     draws = torch.randint(config.vocab_size, (2, TRIAL_LENGTH), generator=torch.Generator().manual_seed(0))
-    tokens, layers = draws.to(head.device), range(config.layers)
+    tokens, layers = draws.to(device), range(config.layers)
     references = [model(input_ids=row[None], output_hidden_states=True, use_cache=False) for row in tokens]
     states = torch.stack([torch.cat(reference.hidden_states[1:]).transpose(0, 1) for reference in references])
     logits = torch.cat([reference.logits for reference in references])
     require(states.shape[2:] == (config.layers, config.shape.hidden), "its layers give states of another shape")
 
     require(model._can_set_attn_implementation(), "it does not use transformers' attention interface")
-    register()
     model.set_attn_implementation(IMPLEMENTATION)
-    cache = GenericCache(CacheLayout(2, 2, TRIAL_LENGTH, 1, head.device, head.dtype), [])
+    layout = CacheLayout(slots=2, pages=2, page_size=TRIAL_LENGTH, pages_per_slot=1, device=device, dtype=dtype)
+    cache = GenericCache(layout, shapes=[])
     for pieces in TRIAL_PASSES:
-        batch = trial_batch(pieces, head.device)
+        batch = trial_batch(pieces, device)
         ids = tokens.flatten()[batch.cells]
         hidden, features = decoder(ids, batch, cache, layers)
         require(cache.keys, "it does not use transformers' attention interface")

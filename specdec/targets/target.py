@@ -1,7 +1,6 @@
 """A target with its weights loaded."""
 
 import logging
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from specdec.hardware import choose_device, choose_dtype
+from specdec.layers.fusion import without_decoder_prefix
 from specdec.layers.linear import Linear, prepack
 from specdec.ops.table import Ops, choose_ops
 from specdec.quant.layers import Execution, describe
@@ -22,7 +22,6 @@ from specdec.targets.weights import read_weights
 
 log = logging.getLogger(__name__)
 
-DECODER_PREFIX = re.compile(r"(model\.)?(text_model\.|language_model\.)?")  # AutoModel saves without `model.`
 DECODER_PARTS = ("embed_tokens.", "layers.", "norm.", "lm_head.")
 VISION_PREFIXES = ("vision_model.", "connector.", "visual.")
 
@@ -64,7 +63,7 @@ def load_target(
         generic.execution = execution or Execution()
         return Target(generic, frontend, None)
 
-    tensors, vision_tensors, layers_prefix = sort_tensors(read_weights(config, dtype), config.name)
+    tensors, vision_tensors, layers_prefix = partition_tensors(read_weights(config, dtype), config.name)
     schemes = config.quantization
     reader = None if schemes is None else Reader(tensors, schemes, layers_prefix, config.name, device, dtype)
     decoder = empty_decoder(config, ops, device, dtype, execution, reader)
@@ -96,24 +95,24 @@ def empty_decoder(
     return decoder.to(dtype).to_empty(device=device).requires_grad_(False)
 
 
-def sort_tensors(stored: dict[str, Tensor], name: str) -> tuple[dict[str, Tensor], dict[str, Tensor], str]:
+def partition_tensors(stored: dict[str, Tensor], name: str) -> tuple[dict[str, Tensor], dict[str, Tensor], str]:
     """The decoder's and the vision tower's under our names, and what came before `layers` in the stored ones."""
-    tensors, vision_tensors, layers_prefix, others = {}, {}, "", []
+    tensors, vision_tensors, layers_prefix, unused = {}, {}, "", []
     for key, tensor in stored.items():
-        own = DECODER_PREFIX.sub("", key, count=1)
-        if own.startswith(VISION_PREFIXES):
-            vision_tensors[own] = tensor
+        unprefixed = without_decoder_prefix(key)
+        if unprefixed.startswith(VISION_PREFIXES):
+            vision_tensors[unprefixed] = tensor
         elif key.startswith("mtp.") or "rotary_emb." in key:
             continue  # Qwen3.5's own drafting head, and the angles of older checkpoints, which follow from the config
-        elif own.startswith(DECODER_PARTS):
-            tensors[own], layers_prefix = tensor, key.removesuffix(own) or layers_prefix
+        elif unprefixed.startswith(DECODER_PARTS):
+            tensors[unprefixed], layers_prefix = tensor, key.removesuffix(unprefixed) or layers_prefix
         else:
-            others.append(key)
-    if others:  # a value head, say, which transformers leaves out too
+            unused.append(key)
+    if unused:  # a value head, say, which transformers leaves out too
         log.warning(
             "%s has tensors outside the language model, which are not used (%d, such as %s)",
             name,
-            len(others),
-            min(others),
+            len(unused),
+            min(unused),
         )
     return tensors, vision_tensors, layers_prefix

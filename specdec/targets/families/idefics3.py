@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,11 @@ from specdec.hardware import upload
 from specdec.targets.config import TargetConfig
 from specdec.targets.family import ImageFamily
 from specdec.targets.frontend import Frontend
-from specdec.targets.resampling import resize, to_planes
 from specdec.targets.vision import VisionTower
 
 # Tiles per pass: enough to fill a GPU, and on a CPU few enough to stay near its cache.
 TILES_AT_ONCE = {"cuda": 68, "cpu": 2}
+Size = tuple[int, int]  # width, height
 
 
 class Idefics3Tower(VisionTower):
@@ -95,7 +96,7 @@ def _cut(image: Image.Image, options: Any) -> tuple[np.ndarray, int, int]:
     if options.do_resize and (size := _scaled_size(image, options.size)) != image.size:
         image = image.resize(size, options.resample)
     rows, columns = _grid(image, side) if options.do_image_splitting else (1, 1)
-    planes = resize(to_planes(image), (columns * side, rows * side), options.resample)
+    planes = _resize(_to_planes(image), (columns * side, rows * side), options.resample)
     if rows == columns == 1:
         rows = columns = 0
 
@@ -103,11 +104,11 @@ def _cut(image: Image.Image, options: Any) -> tuple[np.ndarray, int, int]:
     if rows:
         grid = tiles[:-1].reshape(rows, columns, 3, side, side)
         grid[:] = planes.reshape(-1, rows, side, columns, side).transpose(1, 3, 0, 2, 4)
-    tiles[-1] = resize(planes, (side, side), options.resample)
+    tiles[-1] = _resize(planes, (side, side), options.resample)
     return tiles, rows, columns
 
 
-def _scaled_size(image: Image.Image, size: Any) -> tuple[int, int]:
+def _scaled_size(image: Image.Image, size: Any) -> Size:
     from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
 
     if not size.longest_edge:
@@ -123,3 +124,45 @@ def _grid(image: Image.Image, side: int) -> tuple[int, int]:
     if aspect >= 1:
         return math.ceil(int(long * side / aspect) / side) or 1, long
     return long, math.ceil(int(long * side * aspect) / side) or 1
+
+
+def _to_planes(image: Image.Image) -> np.ndarray:
+    """An RGB image as uint8 [3, H, W], or as [1, H, W] if it is grey."""
+    red, green, blue = (np.asarray(plane) for plane in image.split())
+    return red[None] if np.array_equal(red, green) and np.array_equal(red, blue) else np.stack([red, green, blue])
+
+
+def _resize(planes: np.ndarray, size: Size, resample: int) -> np.ndarray:
+    """Pillow's, byte for byte, without the work that it would spend on a page's blank and colourless rows."""
+    _, height, width = planes.shape
+    if width != size[0] and (height == size[1] or _scales_width_first((width, height), size, resample)):
+        planes = _resize_rows(planes, size[0], resample)
+    if planes.shape[1:] == size[::-1]:
+        return planes
+    return np.stack([_resize_plane(plane, size, resample) for plane in planes])
+
+
+def _resize_rows(planes: np.ndarray, width: int, resample: int) -> np.ndarray:
+    """Rows are resampled apart, so a flat one stays flat, and one that repeats the first channel's still does."""
+    flat = planes.min(2) == planes.max(2)
+    repeated = np.zeros_like(flat)
+    repeated[1:] = (planes[1:] == planes[0]).all(2)
+    resized = np.empty((*flat.shape, width), np.uint8)
+    resized[flat] = planes[..., :1][flat]
+    if (rest := ~flat & ~repeated).any():
+        resized[rest] = _resize_plane(planes[rest], (width, int(rest.sum())), resample)
+    channels, rows = np.nonzero(repeated & ~flat)
+    resized[channels, rows] = resized[0, rows]
+    return resized
+
+
+@lru_cache
+def _scales_width_first(old: Size, new: Size, resample: int) -> bool:
+    """Pillow rounds between its two passes, and their order depends on the sizes and on its version."""
+    noise = np.random.default_rng(0).integers(0, 256, old[::-1], np.uint8)
+    in_turn = _resize_plane(_resize_plane(noise, (new[0], old[1]), resample), new, resample)
+    return np.array_equal(in_turn, _resize_plane(noise, new, resample))
+
+
+def _resize_plane(plane: np.ndarray, size: Size, resample: int) -> np.ndarray:
+    return np.asarray(Image.fromarray(plane).resize(size, resample))
