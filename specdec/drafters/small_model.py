@@ -10,7 +10,7 @@ from specdec.cache.pages import CacheLayout
 from specdec.drafters.interface import Drafter, DraftInput, Proposal
 from specdec.errors import require
 from specdec.layers.linear import prepack
-from specdec.ops.batch import Batch, locate
+from specdec.ops.batch import Batch, part_of
 from specdec.targets.config import read_target_config
 from specdec.targets.frontend import Frontend
 from specdec.targets.target import Target, load_target
@@ -78,11 +78,3 @@ class ModelDrafter(Drafter):
     def read(self, tokens: Tensor, batch: Batch) -> Tensor:
         known = tokens.clamp(max=self.decoder.config.vocab_size - 1)  # the target's table may be padded further
         return self.decoder(self.decoder.embed_tokens(known), batch, self.cache)[0]
-
-
-def part_of(batch: Batch, starts: Tensor, width: int) -> Batch:
-    """`width` tokens from starts [R] on, in the sequences of `batch`."""
-    grid = starts[:, None] + torch.arange(width, device=starts.device)
-    offsets = torch.arange(0, grid.numel() + 1, width, device=starts.device)
-    cells, indices = locate(batch.page_table, batch.page_size, batch.slots[:, None], grid).flatten(), grid.flatten()
-    return Batch(batch.slots, starts, offsets, width, indices, indices, cells, batch.page_table, batch.page_size)

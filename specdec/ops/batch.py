@@ -47,3 +47,11 @@ def lineage(ancestors: Tensor) -> Tensor:
 def locate(page_table: Tensor, page_size: int, slots: Tensor, indices: Tensor) -> Tensor:
     """The cache cells that hold the tokens at `indices` of the sequences in `slots`."""
     return page_table[slots, indices // page_size] * page_size + indices % page_size
+
+
+def part_of(batch: Batch, starts: Tensor, width: int) -> Batch:
+    """`width` tokens from starts [R] on, in the sequences of `batch`."""
+    grid = starts[:, None] + torch.arange(width, device=starts.device)
+    offsets = torch.arange(0, grid.numel() + 1, width, device=starts.device)
+    cells, indices = locate(batch.page_table, batch.page_size, batch.slots[:, None], grid).flatten(), grid.flatten()
+    return Batch(batch.slots, starts, offsets, width, indices, indices, cells, batch.page_table, batch.page_size)

@@ -25,6 +25,11 @@ class CandidateSelector(nn.Module):
         return (F.embedding(candidates, self.successor_codebook) * query[:, None]).sum(-1)
 
 
+def token_codes(embedding: Tensor) -> Tensor:
+    """The target's embeddings [V, H], centred and normed."""
+    return F.rms_norm(embedding.float() - embedding.float().mean(0), embedding.shape[1:]).to(embedding.dtype)
+
+
 class DerivedSelector(nn.Module):
     """For training: a selector whose codebooks are linear maps of frozen codes, one for each token.
 
@@ -41,10 +46,9 @@ class DerivedSelector(nn.Module):
 
     @classmethod
     def new(cls, embedding: Tensor, rank: int) -> Self:
-        """The codes are the target's embeddings, centred and normed. It starts by changing no choice."""
-        hidden = embedding.shape[1]
-        codes = F.rms_norm(embedding.float() - embedding.float().mean(0), (hidden,)).to(embedding.dtype)
-        selector = cls(codes, codes, hidden, rank)
+        """It starts by changing no choice."""
+        codes = token_codes(embedding)
+        selector = cls(codes, codes, embedding.shape[1], rank)
         nn.init.zeros_(selector.hidden_projection.weight)
         return selector
 
