@@ -121,7 +121,7 @@ def test_we_load_what_speculators_saves(tmp_path, small_target, kind, vocabulary
     ("changes", "words"),
     [
         ({"speculators_model_type": "eagle3"}, "'eagle3' speculator"),
-        ({"sample_from_anchor": True}, "sample_from_anchor"),
+        ({"sample_from_anchor": "yes"}, "sample_from_anchor"),
         ({"aux_hidden_state_layer_ids": [0, 1]}, "from 1"),
         ({"aux_hidden_state_layer_ids": None}, "aux_hidden_state_layer_ids"),
         ({"mask_token_id": None}, "no mask_token_id"),

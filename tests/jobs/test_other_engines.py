@@ -87,7 +87,7 @@ def test_vllms_keys_for_masks_are_honoured_and_survive(plain, tmp_path, nested, 
 @pytest.mark.parametrize(
     ("key", "value", "neutral"),
     [
-        ("sample_from_anchor", True, False),
+        ("sample_from_anchor", "yes", False),
         ("attention_value_scale", 0.6, 1.0),
         ("is_neox_style", False, True),
         ("rope_is_neox_style", False, True),

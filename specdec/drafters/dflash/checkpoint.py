@@ -41,10 +41,13 @@ class DFlashCheckpoint(Checkpoint):
         return isinstance(names, list) and any(str(name).startswith("DFlash") for name in names)
 
     @classmethod
+    def read_config(cls, raw: dict[str, Any], name: str | Path) -> DFlashConfig:
+        return DFlashConfig.from_json(to_authors_json(raw, name) if is_speculators(raw) else raw, name)
+
+    @classmethod
     def read(cls, name: str | Path) -> Self:
         folder = drafter_folder(name)
-        raw = read_json(folder / "config.json")
-        config = DFlashConfig.from_json(to_authors_json(raw, name) if is_speculators(raw) else raw, name)
+        config = cls.read_config(read_json(folder / "config.json"), name)
         require(
             not (folder / MASK_EMBEDDING_FILE).exists(),
             f"{name} has a {MASK_EMBEDDING_FILE}, which is not supported: use a drafter that was trained without one.",
@@ -53,10 +56,8 @@ class DFlashCheckpoint(Checkpoint):
             keys = ", ".join(config.unknown)
             log.warning("%s has %s in its dflash_config, which specdec does not know or apply.", name, keys)
         tensors = {k.replace("_codebook.weight", "_codebook"): v for k, v in read_weights(folder, name).items()}
-        if not is_speculators(raw):
-            return cls(config, tensors, read_vocabulary(folder, config.vocab_size), str(name))
         vocabulary = take_vocabulary(tensors, config.vocab_size, name)
         rows = {"embed_tokens": None, "lm_head": vocabulary}
         copies = {key: (rows[key], tensors.pop(f"{key}.weight")) for key in rows if f"{key}.weight" in tensors}
         tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith("verifier_")}
-        return cls(config, tensors, vocabulary, str(name), copies)
+        return cls(config, tensors, vocabulary or read_vocabulary(folder, config.vocab_size), str(name), copies)

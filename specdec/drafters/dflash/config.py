@@ -17,7 +17,8 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 SCALE_KEYS = ("input_embedding_scale", "output_multiplier", "final_logit_softcapping")
 BLOCK_KEYS = ("block_size", "mask_token_id", "target_layer_ids")
-KNOWN_KEYS = {*BLOCK_KEYS, *DFLASH2_KEYS, *SCALE_KEYS, *MASK_KEYS, *UNSUPPORTED, "num_target_layers", "mask_token"}
+KNOWN_KEYS = {*BLOCK_KEYS, *DFLASH2_KEYS, *SCALE_KEYS, *MASK_KEYS, *UNSUPPORTED}
+KNOWN_KEYS |= {"num_target_layers", "mask_token", "sample_from_anchor"}
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,13 @@ class DFlashConfig:
     vocab_size: int
     max_positions: int
     rope_parameters: dict[str, Any]
-    block_size: int
+    block_size: int  # the anchor and the drafts. A config.json has `slots` under this name
     mask_token_id: int
     target_layer_ids: tuple[int, ...]
     num_target_layers: int | None
     sliding_window: int | None = None
     is_causal: bool | None = None  # None: sliding layers are causal inside the block, and full ones are not
+    sample_from_anchor: bool = False  # each slot drafts the token after its own place, and so the anchor's does too
     conv_kernel_size: int = 0  # these four are DFlash2's
     conv_group_size: int = 0
     selector_rank: int = 0
@@ -56,6 +58,11 @@ class DFlashConfig:
                 shape.hidden % self.conv_group_size == 0,
                 f"conv_group_size {self.conv_group_size} does not divide the hidden size {shape.hidden}: change it.",
             )
+
+    @property
+    def slots(self) -> int:
+        """The tokens that the drafter reads for a block: the anchor, and then masks."""
+        return self.block_size - self.sample_from_anchor
 
     @property
     def is_dflash2(self) -> bool:
@@ -88,11 +95,12 @@ class DFlashConfig:
     def to_json(self) -> dict[str, Any]:
         nested = [*BLOCK_KEYS, *(DFLASH2_KEYS if self.is_dflash2 else ())]
         nested += [key for key in SCALE_KEYS if getattr(self, key) is not None]
+        anchored = {"block_size": self.slots, "sample_from_anchor": True} if self.sample_from_anchor else {}
         for_vllm = {"causal": self.is_causal} if self.overrides_masks else {}  # 0.26 does not read is_causal
         return {
             "architectures": ["DFlash2DraftModel" if self.is_dflash2 else "DFlashDraftModel"],
             "model_type": "qwen3",
-            "dflash_config": {key: getattr(self, key) for key in nested} | for_vllm | self.unknown,
+            "dflash_config": {key: getattr(self, key) for key in nested} | anchored | for_vllm | self.unknown,
             "num_target_layers": self.num_target_layers,
             "hidden_act": "silu",
             "hidden_size": self.shape.hidden,
@@ -125,6 +133,8 @@ class DFlashConfig:
         for key in own.keys() & {"block_size", "mask_token_id", "num_target_layers", *DFLASH2_KEYS, *SCALE_KEYS}:
             kind, wanted = (int | float, "a number") if key in SCALE_KEYS else (int, "an integer")
             require(isinstance(own[key], kind), f"{name} has {key} {own[key]!r} in its config.json: give {wanted}.")
+        anchored = own.get("sample_from_anchor", False)
+        require(anchored in (True, False), f"{name} has sample_from_anchor {anchored!r}: give true or false.")
         fields: dict[str, Any] = raw | {"use_sliding_window": raw.get("sliding_window") is not None}
         try:
             qwen: Any = Qwen3Config(**fields)
@@ -144,12 +154,13 @@ class DFlashConfig:
             vocab_size=qwen.vocab_size,
             max_positions=qwen.max_position_embeddings,
             rope_parameters={k: v for k, v in rope.items() if k != "partial_rotary_factor" and "mrope" not in k},
-            block_size=own.get("block_size", 16),
+            block_size=own.get("block_size", 16) + bool(anchored),
             mask_token_id=own["mask_token_id"],
             target_layer_ids=tuple(ids),
             num_target_layers=own.get("num_target_layers"),
             sliding_window=qwen.sliding_window,
             is_causal=raw.get("is_causal"),
+            sample_from_anchor=bool(anchored),
             unknown={key: value for key, value in nested.items() if key not in KNOWN_KEYS},
             **{key: own[key] for key in (*(DFLASH2_KEYS if second else ()), *SCALE_KEYS) if key in own},
         )

@@ -8,7 +8,6 @@ from specdec.errors import require
 
 # Each changes a drafter's maths in a way that we do not follow, unless it has one of these values or none.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "sample_from_anchor": (False,),
     "shift_label": (False,),
     "attention_value_scale": (1,),
     "logit_scale": (1,),

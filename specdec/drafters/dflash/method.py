@@ -101,14 +101,14 @@ class DFlashMethod(Method):
 
     def states(self, model: DFlash, batch: TrainingBatch) -> Tensor:
         """[A, T - 1, H], which the target's head turns into the logits of the batch's labels."""
-        config = self.config
-        slots = batch.anchors[:, None] + torch.arange(config.block_size, device=batch.anchors.device)
+        config, batch = self.config, replace(batch, blocks=batch.blocks[:, : self.config.slots])
+        slots = batch.anchors[:, None] + torch.arange(config.slots, device=batch.anchors.device)
         positions = torch.cat([batch.positions, slots.flatten()])
         attend = BlockAttention(self.context(model, batch.features, batch.scales), model.rotary(positions), {})
         for kind in {config.mask_of(layer) for layer in range(len(config.layer_types))}:
             ranges = key_ranges(batch, *kind)
             attend.masks[kind] = tiled_mask(ranges, len(positions)) if self.tiled else dense_masks(ranges, batch)
-        tokens = F.pad(batch.blocks[:, :1], (0, config.block_size - 1), value=config.mask_token_id)
+        tokens = F.pad(batch.blocks[:, :1], (0, config.slots - 1), value=config.mask_token_id)
         blocks = model.embed(tokens, self.setup.embedding).to(attend.context.dtype)
         # With a gradient the first layer's inputs are like the others', and need no compilation of their own.
         # ZeRO 3, too, knows that a layer's backward is over only from the gradient of its inputs.

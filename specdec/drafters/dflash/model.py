@@ -23,7 +23,7 @@ class LocalConv(nn.Module):
     def __init__(self, config: DFlashConfig, ops: Ops) -> None:
         super().__init__()
         hidden, taps = config.shape.hidden, config.conv_kernel_size
-        self.block_size, self.taps, self.ops = config.block_size, taps, ops
+        self.block_size, self.taps, self.ops = config.slots, taps, ops
         self.base_kernel = nn.Parameter(torch.zeros(2, taps, hidden))
         self.kernel_projection = Linear(hidden, 2 * taps * hidden // config.conv_group_size, bias=False)
 
@@ -75,12 +75,15 @@ class DFlash(nn.Module):
         return x if self.config.input_embedding_scale is None else x * self.config.input_embedding_scale
 
     def forward(self, blocks: Tensor, attend: Attend) -> Tensor:
-        """[R * T, H] to the final states [R, T - 1, H] of the masked slots. Each predicts the token at its place."""
+        """[R * slots, H] to the final states [R, block_size - 1, H] that draft the tokens after the anchor."""
+        return self.slot_states(blocks, attend)[:, 1 - self.config.block_size :]
+
+    def slot_states(self, blocks: Tensor, attend: Attend) -> Tensor:
         # In training the first layer gets the same kinds of input as the rest, so one compiled layer serves them all.
         x, residual = (blocks * 0, widen(blocks)) if self.training else (blocks, None)
         for layer in self.layers:
             x, residual = layer(x, residual, attend)
-        return self.norm(x, residual)[0].unflatten(0, (-1, self.config.block_size))[:, 1:]
+        return self.norm(x, residual)[0].unflatten(0, (-1, self.config.slots))
 
     def scale_logits(self, logits: Tensor) -> Tensor:
         if self.config.output_multiplier is not None:

@@ -23,7 +23,7 @@ def to_authors_json(raw: dict[str, Any], name: str | Path) -> dict[str, Any]:
     kind, layers, ids = (
         raw.get(key) for key in ("speculators_model_type", "transformer_layer_config", "aux_hidden_state_layer_ids")
     )
-    require(kind in ("dflash", "dflash2"), f"{name} is a {kind!r} speculator: only dflash and dflash2 are supported.")
+    require(kind in ("dflash", "dflash2", "dspark"), f"{name} is a {kind!r} speculator, which specdec does not read.")
     require(isinstance(layers, dict), f"{name} has no transformer_layer_config in its config.json: add it.")
     require(
         isinstance(ids, list) and all(isinstance(layer, int) and layer > 0 for layer in ids),
@@ -32,7 +32,7 @@ def to_authors_json(raw: dict[str, Any], name: str | Path) -> dict[str, Any]:
     assert isinstance(layers, dict) and isinstance(ids, list)
     refuse_unsupported(raw, name, target_hidden_size=layers.get("hidden_size"))
     own = {"block_size": raw.get("block_size", 8), "mask_token_id": raw.get("mask_token_id")}
-    own |= {"target_layer_ids": [layer - 1 for layer in ids]}
+    own |= {"target_layer_ids": [layer - 1 for layer in ids], "sample_from_anchor": raw.get("sample_from_anchor")}
     own |= {key: raw.get(key) for key in DFLASH2_KEYS if kind == "dflash2"}
     return {key: value for key, value in layers.items() if key not in (*OWN_KEYS, "model_type")} | {
         "architectures": ["DFlash2DraftModel" if kind == "dflash2" else "DFlashDraftModel"],
@@ -77,10 +77,10 @@ def to_speculators_json(config: DFlashConfig, target: TargetConfig) -> dict[str,
         },
         "transformer_layer_config": {key: value for key, value in authors.items() if key not in OWN_KEYS},
         "aux_hidden_state_layer_ids": [layer + 1 for layer in config.target_layer_ids],
-        "block_size": config.block_size,
+        "block_size": config.slots,
         "mask_token_id": config.mask_token_id,
         "draft_vocab_size": config.vocab_size,
-        "sample_from_anchor": False,
+        "sample_from_anchor": config.sample_from_anchor,
         # vLLM takes this for the mask of every layer, and speculators only for that of the sliding ones.
         "sliding_window_non_causal": config.common_causality is False,
     } | {key: getattr(config, key) for key in DFLASH2_KEYS if config.is_dflash2}
