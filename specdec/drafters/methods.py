@@ -7,6 +7,7 @@ from specdec.drafters.checkpoint import FORMAT_VERSION, METHOD_FILE, Checkpoint,
 from specdec.drafters.code import check_options, find_code
 from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
 from specdec.drafters.dflash.method import DFlash2Method, DFlashMethod
+from specdec.drafters.dspark.method import DSparkMethod
 from specdec.drafters.folders import drafter_folder
 from specdec.drafters.settings import DrafterSettings
 from specdec.drafters.trainable import Method
@@ -14,7 +15,7 @@ from specdec.errors import SpecdecError, require, require_choice
 from specdec.storage.files import check_version, read_json
 from specdec.targets.config import TargetConfig
 
-METHODS: dict[str, type[Method]] = {"dflash": DFlashMethod, "dflash2": DFlash2Method}
+METHODS: dict[str, type[Method]] = {"dflash": DFlashMethod, "dflash2": DFlash2Method, "dspark": DSparkMethod}
 
 
 def method_class(settings: DrafterSettings) -> type[Method] | None:

@@ -29,7 +29,7 @@ def by_device(cpu: object, gpu: object, *, _root_: DictConfig) -> object:
 
 def if_new(value: object, *, _parent_: DictConfig) -> object:
     """Null for a trained DFlash drafter, which has its own."""
-    return None if _parent_.path is not None and _parent_.kind in ("dflash", "dflash2") else value
+    return None if _parent_.path is not None and _parent_.kind in ("dflash", "dflash2", "dspark") else value
 
 
 def run_name(target: str, data: str | None) -> str:
