@@ -27,7 +27,7 @@ class Automatic:
         assert launch.runner.backlog is not None
         self.launch, self.drafts, self.backlog = launch, drafts, launch.runner.backlog
         self.block_size, self.device = launch.runner.drafter.block_size, launch.runner.state.device
-        self.padding_slot = launch.runner.state.padding_slot
+        self.padding_slot, self.checked = launch.runner.state.padding_slot, launch.runner.checked
         self.choosers: dict[Mode, Chooser] = defaultdict(partial(Chooser, drafts, self.block_size))
         self.step_seconds = SECONDS_BETWEEN_CHOICES  # of the last step that was timed
         self.set_up_seconds = 0.0  # of the last one that had to capture its graph or load its kernels
@@ -38,7 +38,7 @@ class Automatic:
         self.steps_unobserved = 0  # by the drafter
 
     def drafts_for(self, batch_size: int) -> list[Draft]:
-        most_nodes = 0 if self.launch.runner.lacks_scores else max(self.block_size, MOST_TREE_TOKENS // batch_size)
+        most_nodes = 0 if self.checked.lacks_scores else max(self.block_size, MOST_TREE_TOKENS // batch_size)
         return [draft for draft in self.drafts if draft.nodes <= most_nodes]
 
     def __call__(self, requests: list[Request], mode: Mode) -> Readback:

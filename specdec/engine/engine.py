@@ -15,13 +15,13 @@ from specdec.drafters.methods import read_checkpoint
 from specdec.drafters.trainable import Method
 from specdec.engine.automatic import Automatic
 from specdec.engine.drafts import CHAIN, NO_DRAFT, Draft
-from specdec.engine.hints import Hints
+from specdec.engine.hints import Hinted
 from specdec.engine.launchers import EagerLauncher, GraphLauncher
 from specdec.engine.output import Output
 from specdec.engine.pairing import doubtful_first, naming_prompt, paired
 from specdec.engine.readback import Readback
 from specdec.engine.request import Request
-from specdec.engine.runner import HintsAlone, NoDrafter, Runner, Step
+from specdec.engine.runner import NoDrafter, Runner, Step
 from specdec.engine.scheduler import Scheduler
 from specdec.engine.settings import EngineSettings
 from specdec.engine.text import TextStream
@@ -41,7 +41,7 @@ class Engine:
     def __init__(self, target: Target, drafter: Drafter | None = None, settings: EngineSettings | None = None) -> None:
         settings = settings or EngineSettings()
         if drafter is None:
-            drafter = HintsAlone(settings.hint_tokens) if settings.hint_tokens else NoDrafter()
+            drafter = NoDrafter(block_size=1 + (settings.hint_tokens or 0))
         check_drafter(drafter, target)
         on_gpu = target.device.type == "cuda"
         capturable = on_gpu and target.decoder.ops.backend != "reference" and drafter.graph_safe
@@ -53,7 +53,9 @@ class Engine:
         self._layout = settings.layout(target, drafter, self.max_len)
         self._scheduler = Scheduler(self._layout, self._layout.window, settings.prefill_tokens)
         self._drafts = drafts = settings.drafts(target.config, drafter)
-        self._runner = Runner(target, drafter, self._layout, pauses=len(drafts) > 1)
+        self._runner = Runner(
+            target, drafter, self._layout, pauses=len(drafts) > 1, needs_trees=settings.draft == "tree"
+        )
         formats = settings.drafter_format, settings.drafter_head_format
         if formats != ("bf16", "bf16") and not isinstance(drafter, NoDrafter):
             drafter._quantize(target, *formats)
@@ -257,13 +259,15 @@ class Engine:
         if self._runner.hints is None and self._hint_tokens != 0:
             room = self._layout.window - 1
             require(room, "This engine has no drafter, and so no room for a hint's guesses: give it hint_tokens=15.")
-            self._runner.hints = Hints(self._runner.state, self._hint_tokens or room, self._hinted_chain)
+            self._runner.hints = Hinted(self._runner.checked, self._runner.state, self._hint_tokens or room)
         return self._runner.hints is not None
 
     def _fixed_draft(self, mode: Mode) -> Draft | None:
         """None leaves it to the automatic choice."""
-        if isinstance(self._runner.drafter, HintsAlone) and not mode.hinted:
+        if isinstance(self._runner.drafter, NoDrafter) and not mode.hinted:
             return NO_DRAFT
+        if mode.hinted and self._drafts == [CHAIN]:
+            return self._hinted_chain
         return None if self._automatic else self._drafts[0]
 
     def _decode(self, requests: list[Request], mode: Mode) -> Readback:

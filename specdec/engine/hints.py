@@ -1,4 +1,4 @@
-"""Drafts from text that a request expects."""
+"""Drafts from text that a request expects, as one more drafter around the engine's own."""
 
 from collections.abc import Sequence
 
@@ -6,23 +6,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from specdec.engine.drafts import Draft
+from specdec.drafters.interface import Drafter, DraftInput
+from specdec.engine.guards import Checked, CheckedProposal
 from specdec.engine.request import Request
 from specdec.engine.state import SlotState
 from specdec.hardware import upload
-from specdec.ops.step import Window
 from specdec.ops.tree import Hint
 
 TRUSTED = -0.35  # the log-probability from which a hint's chain replaces a drafter's
 WORTH_A_ROW = -2.0  # and that from which a CPU verifies a guess
 
 
-class Hints:
-    """The device's side of every request's hint, by slot."""
+class Hinted(Drafter):
+    """Proposes what `drafter` does, with up to `hint_tokens` guesses from each slot's hint."""
 
-    def __init__(self, state: SlotState, count: int, chain_becomes: Draft) -> None:
-        """A step takes up to `count` guesses. One that would verify a chain takes the draft `chain_becomes`."""
-        self.state, self.count, self.chain_becomes = state, count, chain_becomes
+    def __init__(self, drafter: Checked, state: SlotState, hint_tokens: int) -> None:
+        self.drafter, self.block_size, self.ops, self.hint_tokens = drafter, drafter.block_size, state.ops, hint_tokens
         self.tokens = torch.zeros_like(state.tokens, dtype=torch.int32)
         self.marks = self.tokens.new_zeros(len(self.tokens), 4)
 
@@ -34,20 +33,23 @@ class Hints:
             if request.hint:
                 self.tokens[request.slot, : len(request.hint)] = upload(request.hint, slots.device, torch.int32)
 
-    def branch(self, block: Window, most: int) -> Hint:
-        """Up to `most` guesses after each anchor."""
-        state, batch, count = self.state, block.batch, min(most, self.count)
-        return Hint(*state.ops.lookup(self.tokens, self.marks, state.tokens, batch.slots, batch.starts, count))
-
-    def chain(self, block: Window, drafts: Tensor | None) -> Tensor:
-        """Without a tree, a row verifies its hint's guesses in place of its drafts [R, S] if they are likely."""
-        hint = self.branch(block, block.batch.width - 1)
-        if drafts is None or not drafts.shape[1]:
-            # A graph's width is fixed, and costs a GPU little. A CPU pays for every guess.
-            likely = (hint.logprobs.cumsum(dim=1) > WORTH_A_ROW).any(dim=0) if hint.tokens.is_cpu else None
-            return hint.tokens if likely is None else hint.tokens[:, : int(likely.sum())]
-        width = max(drafts.shape[1], hint.tokens.shape[1])
+    def propose(self, request: DraftInput) -> CheckedProposal:
+        """A tree gains the hint as a branch. Without one, a row has its hint in place of its drafts if it is likely."""
+        proposal = self.drafter.propose(request)
+        if proposal is not None and not proposal.is_chain:
+            proposal.branch = self.look_up(request, request.tree_nodes - 1)
+            return proposal
+        guesses, logprobs = self.look_up(request, self.block_size - 1)
+        if proposal is None or not proposal.tokens.shape[1]:
+            if guesses.is_cpu:  # it pays for every guess; a graph's width is fixed, and costs a GPU little
+                guesses = guesses[:, : int((logprobs.cumsum(dim=1) > WORTH_A_ROW).any(dim=0).sum())]
+            return CheckedProposal(guesses)
+        width = max(proposal.tokens.shape[1], guesses.shape[1])
         guesses, drafts = (
-            F.pad(x, (0, width - x.shape[1])) if x.shape[1] < width else x for x in (hint.tokens, drafts)
+            F.pad(x, (0, width - x.shape[1])) if x.shape[1] < width else x for x in (guesses, proposal.tokens)
         )
-        return torch.where(hint.logprobs[:, :1] > TRUSTED, guesses, drafts)
+        return CheckedProposal(torch.where(logprobs[:, :1] > TRUSTED, guesses, drafts))
+
+    def look_up(self, request: DraftInput, most: int) -> Hint:
+        batch, count = request.batch, min(most, self.hint_tokens)
+        return Hint(*self.ops.lookup(self.tokens, self.marks, request.tokens, batch.slots, batch.starts, count))

@@ -104,7 +104,7 @@ class GraphLauncher(Launcher):
 
     def key(self, bucket: int, mode: Mode, draft: Draft) -> tuple[int, Mode, Draft]:
         """Steps that do the same share a graph."""
-        return bucket, mode, CHAIN if draft.kind == "tree" and self.runner.lacks_scores else draft
+        return bucket, mode, CHAIN if draft.kind == "tree" and self.runner.checked.lacks_scores else draft
 
     def step_graph(self, bucket: int, mode: Mode, draft: Draft) -> tuple[torch.cuda.CUDAGraph, Step]:
         if (found := self.graphs.get(self.key(bucket, mode, draft))) is None:

@@ -14,6 +14,7 @@ class FeatureRecorder(NoDrafter):
     """Drafts nothing and keeps the target's features, so that decoding yields them at no further pass."""
 
     def __init__(self, feature_layers: Sequence[int]) -> None:
+        super().__init__()
         self.feature_layers = feature_layers
 
     def cached_per_token(self, target: Target) -> int:

@@ -1,33 +1,29 @@
 """The passes that run on the device. None reads it."""
 
-import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from specdec.cache.pages import CacheLayout
-from specdec.drafters.interface import Drafter, DraftInput, Proposal
+from specdec.drafters.interface import Drafter, DraftInput
 from specdec.engine.backlog import Backlog
 from specdec.engine.drafts import CHAIN, NO_DRAFT, Draft
-from specdec.engine.hints import Hints
-from specdec.engine.isolation import isolated
+from specdec.engine.guards import Checked, isolated
+from specdec.engine.hints import Hinted
 from specdec.engine.positions import ShiftedSlotState
-from specdec.engine.proposals import checked_drafts, checked_scores, checked_tree
 from specdec.engine.request import Request
 from specdec.engine.scheduler import Chunk
 from specdec.engine.state import SlotState
-from specdec.errors import SpecdecError, require
+from specdec.errors import require
 from specdec.hardware import upload
 from specdec.ops.step import Window
-from specdec.ops.tree import Growth, Tree
+from specdec.ops.tree import Growth, Tree, levels_of
 from specdec.sampling.logprobs import append_logprobs
 from specdec.sampling.rules import Rules, RuleTables
 from specdec.sampling.sampler import Mode, Sampler
 from specdec.targets.target import Target
 from specdec.targets.vision import MRopeTower
-
-log = logging.getLogger(__name__)
 
 
 class Step(NamedTuple):
@@ -37,24 +33,21 @@ class Step(NamedTuple):
 
 
 class NoDrafter(Drafter):
-    """Plain decoding."""
+    """Plain decoding. A block of more than the anchor holds a window open for the guesses of hints."""
 
-    block_size = 1
     graph_safe = True
+
+    def __init__(self, block_size: int = 1) -> None:
+        self.block_size = block_size
 
     def propose(self, request: DraftInput) -> None:
         return None
 
 
-class HintsAlone(NoDrafter):
-    """Holds a window open for the guesses of hints."""
-
-    def __init__(self, hint_tokens: int) -> None:
-        self.block_size = 1 + hint_tokens
-
-
 class Runner:
-    def __init__(self, target: Target, drafter: Drafter, layout: CacheLayout, pauses: bool = False) -> None:
+    def __init__(
+        self, target: Target, drafter: Drafter, layout: CacheLayout, *, pauses: bool, needs_trees: bool
+    ) -> None:
         """With `pauses`, steps of NO_DRAFT leave the drafter out, and go into a backlog for it."""
         self.decoder, self.vision, self.ops = target.decoder, target.vision, target.decoder.ops
         self.given_drafter = drafter
@@ -70,8 +63,8 @@ class Runner:
             self.state = SlotState(layout, vocab_size, self.sampler)
         self.drafter = isolated(drafter, self.state)
         self.backlog = Backlog(self.state, self.drafter, target.config.shape.hidden) if pauses else None
-        self.growth, self.lacks_scores = Growth(), False
-        self.hints: Hints | None = None  # from the first request that has one
+        self.checked, self.growth = Checked(self.drafter, type(drafter).__name__, needs_trees), Growth()
+        self.hints: Hinted | None = None  # from the first request that has one
 
     def check_drafter_is_ours(self) -> None:
         """A second `attach` replaces the state that our requests, and our graphs, rely on."""
@@ -82,7 +75,7 @@ class Runner:
 
     def step(self, slots: Tensor, mode: Mode, draft: Draft = CHAIN) -> Step:
         """Draft, verify, accept and commit for the requests in slots [R]."""
-        window, tree, chain = self.propose(slots, draft, self.hints if mode.hinted and draft != NO_DRAFT else None)
+        window, tree, chain = self.propose(slots, mode, draft)
         batch, tokens, path = window.batch, window.tokens, None
         embeddings = self.decoder.embed_tokens(tokens.flatten())
         hidden, features = self.decoder(embeddings, batch, self.cache, self.drafter.feature_layers)
@@ -102,44 +95,25 @@ class Runner:
             self.drafter.commit(window.batch, result[:, 0])
         return Step(result, batch.width - 1, None if path is None else path.reach)
 
-    def propose(self, slots: Tensor, draft: Draft, hints: Hints | None) -> tuple[Window, Tree | None, Tensor | None]:
-        """The window to verify. If that is a tree, also its shape and the drafter's own chain."""
-        state, drafter = self.state, self.drafter
-        block = state.window(slots, 1 if draft == NO_DRAFT else drafter.block_size)
-        nodes = (hints.chain_becomes if hints and draft == CHAIN else draft).nodes
+    def propose(self, slots: Tensor, mode: Mode, draft: Draft) -> tuple[Window, Tree | None, Tensor | None]:
+        """The window to verify. If that is a tree, also its shape and the drafter's chain."""
+        state, nodes = self.state, draft.nodes
+        block = state.window(slots, 1 if draft == NO_DRAFT else self.drafter.block_size)
+        if block.batch.width == 1:
+            return block, None, None
         by_row = block.batch, block.anchors, state.tokens, block.temperature, block.seeds
-        request = DraftInput(*by_row, hinted=bool(hints), tree_nodes=nodes)
-        proposal = drafter.propose(request) if block.batch.width > 1 else None
-        chain = None if proposal is None else checked_drafts(proposal, block)
-        if nodes and proposal is not None:
-            try:
-                tree = self.tree_from(proposal, block, nodes, hints)
-            except SpecdecError:
-                if draft != CHAIN and self.backlog is None:
-                    raise
-                tree = None  # an engine that was not asked for trees must not fail over scores that no tree takes
-            if tree is not None:
-                return state.tree_window(slots, tree), tree, chain
-            if draft != CHAIN and proposal.tokens.shape[1]:
-                self.note_lack_of_scores()
-        if hints:
-            chain = hints.chain(block, chain)
-        if chain is None:
-            return block if block.batch.width == 1 else state.window(slots, 1), None, None
-        return state.window(slots, 1 + chain.shape[1], chain), None, None
-
-    def tree_from(self, proposal: Proposal, block: Window, nodes: int, hints: Hints | None) -> Tree | None:
-        """The likeliest paths of the proposal and the hints, or None if the proposal is only a chain."""
-        if proposal.tree is not None:
-            guesses = checked_tree(proposal.tree, block)
-            hint = hints.branch(block, nodes - 1) if hints else None
-            levels = min(nodes - 1, max(block.batch.width - 1, hint.tokens.shape[1] if hint else 0))
-            return self.ops.prune_tree(guesses.with_branch(hint) if hint else guesses, nodes, levels)
-        candidates, scores = checked_scores(proposal, block)
-        if candidates is None:
-            return None
-        hint = hints.branch(block, nodes - 1) if hints else None
-        return self.ops.grow_tree(block, candidates, scores, hint, nodes, self.growth)
+        source = self.hints if self.hints and mode.hinted else self.checked
+        if (proposal := source.propose(DraftInput(*by_row, hinted=source is self.hints, tree_nodes=nodes))) is None:
+            return state.window(slots, 1), None, None
+        if proposal.is_chain:
+            return state.window(slots, 1 + proposal.tokens.shape[1], proposal.tokens), None, None
+        branch = proposal.branch
+        if proposal.tree is None:
+            tree = self.ops.grow_tree(block, proposal.candidates, proposal.pair_scores, branch, nodes, self.growth)
+        else:
+            levels = levels_of(block.batch.width - 1, branch, nodes)
+            tree = self.ops.prune_tree(proposal.tree.with_branch(branch) if branch else proposal.tree, nodes, levels)
+        return state.tree_window(slots, tree), tree, proposal.tokens
 
     def prefill(self, chunks: Sequence[Chunk], finished: int, mode: Mode) -> Tensor | None:
         """Read pieces of prompts, of which the first `finished` end theirs and get a first token."""
@@ -191,8 +165,3 @@ class Runner:
                 request.image_embeddings = images[len(places) :] if len(places) < len(images) else None
             offset += end - start
         return embeddings
-
-    def note_lack_of_scores(self) -> None:
-        if not self.lacks_scores and self.backlog is None:
-            log.warning("%s gives no tree and no scores, so it drafts chains", type(self.given_drafter).__name__)
-        self.lacks_scores = True

@@ -5,7 +5,7 @@ from specdec.cache.pages import CacheLayout
 from specdec.cache.recurrent import RECURRENT_CACHES
 from specdec.drafters.interface import Drafter
 from specdec.engine.drafts import CHAIN, NO_DRAFT, Draft, tree_of
-from specdec.engine.runner import HintsAlone
+from specdec.engine.runner import NoDrafter
 from specdec.errors import require, require_choice
 from specdec.hardware import free_bytes
 from specdec.ops.tree import MAX_NODES
@@ -31,7 +31,7 @@ class EngineSettings:
     graphs: bool | None = None  # by default wherever the ops and the drafter can be captured
     overlap: bool | None = None  # launch a step before the last one is read; by default on a GPU
     recurrent_cache: str = "replay"  # how a hybrid target leaves refused drafts out of its state; or snapshots
-    drafter_format: str = "bf16"  # of a DFlash drafter's layers: bf16 (as they are), fp8 or nvfp4
+    drafter_format: str = "bf16"  # of a trained drafter's layers: bf16 (as they are), fp8 or nvfp4
     drafter_head_format: str = "bf16"  # and of its copy of the head
     draft: str = "chain"  # what a step verifies: chain, tree, or auto for whichever is fastest, no draft included
     tree_nodes: int | None = None  # with the anchor; under auto, the most; by default the most that the target takes
@@ -89,7 +89,7 @@ class EngineSettings:
     def hinted_chain(self, target: TargetConfig, drafter: Drafter) -> Draft:
         """The draft in place of a chain once there are hints. A tree of the same width holds guesses of both kinds."""
         fits = self.draft == "chain" and not self.why_no_trees(target) and drafter.block_size <= MAX_NODES
-        return tree_of(drafter.block_size) if fits and drafter.block_size > 1 else CHAIN
+        return tree_of(drafter.block_size) if fits else CHAIN
 
     def tree_sizes(self, target: TargetConfig) -> list[int]:
         """The automatic choice does without trees where there can be none, unless their size is given."""
@@ -106,10 +106,10 @@ class EngineSettings:
         """What steps may draft, the narrowest first."""
         if drafter.block_size == 1:
             return [NO_DRAFT]
-        if isinstance(drafter, HintsAlone):
-            most = target.family.max_window
+        if isinstance(drafter, NoDrafter):
+            most = target.family.max_window - 1
             require(
-                drafter.block_size <= most, f"A hybrid target verifies up to {most - 1} guesses: lower hint_tokens."
+                drafter.block_size - 1 <= most, f"A hybrid target verifies up to {most} guesses: lower hint_tokens."
             )
             return [NO_DRAFT, CHAIN] if self.draft == "auto" else [CHAIN]
         drafts = {"chain": [CHAIN], "tree": [], "auto": [NO_DRAFT, CHAIN]}[self.draft]

@@ -63,6 +63,6 @@ class Path(NamedTuple):
     reach: Tensor  # [R, 2] the path's nodes as bits, and the tokens that the drafter's own chain is known to keep
 
 
-def levels_of(candidates: Tensor | None, hint: Hint | None, nodes: int) -> int:
-    """The greatest depth that a tree can have."""
-    return min(nodes - 1, max(0 if candidates is None else candidates.shape[1], hint.tokens.shape[1] if hint else 0))
+def levels_of(places: int, hint: Hint | None, nodes: int) -> int:
+    """The greatest depth that a tree can have, if the drafter guesses at that many places."""
+    return min(nodes - 1, max(places, hint.tokens.shape[1] if hint else 0))

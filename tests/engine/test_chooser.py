@@ -48,8 +48,8 @@ class Simulated(Launcher):
     def __init__(self, device, schedule, seed=0, slow_steps=(), capture=0.0):
         backlog = SimpleNamespace(size=BLOCK, begin=lambda: None)
         state = SimpleNamespace(device=torch.device("cpu"), padding_slot=PADDING)
-        drafter = SimpleNamespace(block_size=BLOCK)
-        super().__init__(SimpleNamespace(backlog=backlog, state=state, drafter=drafter, lacks_scores=False), 128)
+        drafter = SimpleNamespace(block_size=BLOCK, lacks_scores=False)
+        super().__init__(SimpleNamespace(backlog=backlog, state=state, drafter=drafter, checked=drafter), 128)
         self.device, self.pads, self.capture, self.slow_steps = device, device != "CPU", capture, slow_steps
         self.clock, self.disturbed, self.rows_done, self.tokens, self.choices, self.captured = 0.0, 0.0, 0, 0, [], set()
 

@@ -150,12 +150,13 @@ def grow_kernel(
 def grow_tree(
     block: Window, candidates: Tensor | None, scores: Tensor | None, hint: Hint | None, nodes: int, growth: Growth
 ) -> Tree:
-    anchors, levels, options = block.anchors, levels_of(candidates, hint, nodes), launch_options(block.anchors.device)
-    assert levels > 0 and nodes <= tree.MAX_NODES, "there is something to grow, and its ancestors fit"
+    anchors, options = block.anchors, launch_options(block.anchors.device)
     rows, drafted, k, strides = len(anchors), 0, 0, (0, 0, 0)
     if candidates is not None and scores is not None:
         candidates, scores, (_, drafted, k) = candidates.contiguous(), dense_rows(scores), candidates.shape
         strides = scores.stride(0), scores.stride(1), scores.stride(2)
+    levels = levels_of(drafted, hint, nodes)
+    assert levels > 0 and nodes <= tree.MAX_NODES, "there is something to grow, and its ancestors fit"
     guesses, logprobs = (hint.tokens.contiguous(), hint.logprobs.contiguous()) if hint else (None, None)
     lengths, size = (drafted, hint.tokens.shape[1] if hint else 0), triton.next_power_of_2(k + 1)
 

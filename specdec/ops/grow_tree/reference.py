@@ -18,7 +18,8 @@ def grow_tree(
     A hinted token that is also a candidate is one node, with the greater of its two chances. After one that is not,
     the drafter goes on as if from the first candidate.
     """
-    levels, rows, device = levels_of(candidates, hint, nodes), len(block.anchors), block.anchors.device
+    levels = levels_of(0 if candidates is None else candidates.shape[1], hint, nodes)
+    rows, device = len(block.anchors), block.anchors.device
     options, chances = lattice(block, candidates, scores, hint, levels, growth)
     count, row = options.shape[2], torch.arange(rows, device=device)
     tokens, parents, depths = torch.zeros(3, rows, nodes, dtype=torch.int64, device=device)
