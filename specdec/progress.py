@@ -2,12 +2,15 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import monotonic
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
+# A notebook gets plain lines, on stdout, which it does not paint red. rich's bars would need ipywidgets there.
+WHERE: dict[str, Any] = {"force_jupyter": False, "force_terminal": False} if Console().is_jupyter else {"stderr": True}
 # Paths and model output pass through here, and must never be read as markup.
-console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+console = Console(**WHERE, markup=False, highlight=False, emoji=False)
 
 SECONDS_BETWEEN_LOG_LINES = 20
 
@@ -40,7 +43,7 @@ class ConsoleHandler(logging.Handler):
         console.print(self.format(record), soft_wrap=True)
 
 
-def log_to_console() -> None:
+def log_to_console(level: int = logging.INFO) -> None:
     logger = logging.getLogger("specdec")
     logger.handlers, logger.propagate = [ConsoleHandler()], False
-    logger.setLevel(logging.INFO)
+    logger.setLevel(level)

@@ -32,7 +32,7 @@ class WandbSettings:
 
 @dataclass
 class Tracker:
-    run: Any
+    run: Any  # None without wandb
     path: Path
 
     def start_training(self, step: int = 0) -> None:
@@ -40,40 +40,47 @@ class Tracker:
         lines = self.path.read_text().split("\n")[1:-1] if step and self.path.exists() else []  # the last may be torn
         kept = [line for line in lines if line.startswith("{") and json.loads(line).get("step", 0) <= step]
         write_text(self.path, "\n".join([json.dumps({"format_version": FORMAT_VERSION}), *kept, ""]))
-        # wandb's own step cannot go back, as a resumed run does.
-        self.run.define_metric("train/*", step_metric="train/step")
+        if self.run:  # wandb's own step cannot go back, as a resumed run does
+            self.run.define_metric("train/*", step_metric="train/step")
 
     def log_training(self, figures: dict[str, float]) -> None:
         with writing(self.path), self.path.open("a") as file:
             print(json.dumps(figures), file=file)
-        self.run.log({f"train/{name}": value for name, value in figures.items()})
+        if self.run:
+            self.run.log({f"train/{name}": value for name, value in figures.items()})
 
     def log_evaluation(self, result: dict[str, Any]) -> None:
         numbers = {name: value for name, value in result.items() if isinstance(value, int | float)}
         numbers |= {f"speedup_at_batch_{speed['batch_size']}": speed["speedup"] for speed in result["speeds"]}
-        self.run.summary.update({f"eval/{name}": value for name, value in numbers.items()})
+        if self.run:
+            self.run.summary.update({f"eval/{name}": value for name, value in numbers.items()})
 
 
 @contextmanager
 def tracking(
     out: Path, settings: WandbSettings, config: dict[str, Any], resumes: bool | None = None
 ) -> Iterator[Tracker]:
-    """Training says whether it `resumes`, and then continues the wandb run that it began."""
+    """Training says whether it `resumes`, and then continues the wandb run that it began.
+
+    A run that the caller's script has open is left alone.
+    """
+    mode: Any = wandb_mode(settings.mode)
+    if mode == "disabled":  # wandb's own such run would take the place of the caller's
+        yield Tracker(None, out / "metrics.jsonl")
+        return
     import wandb
 
     # The console would carry text, and the metadata the command line.
     quiet = wandb.Settings(silent=True, console="off", x_disable_meta=True, disable_git=True, disable_code=True)
-    mode: Any = wandb_mode(settings.mode)
     options: dict[str, Any] = {"project": settings.project, "name": settings.name or out.name, "group": settings.group}
-    if mode != "disabled":
-        check_output(out / "wandb", is_folder=True)
-    if resumes is not None and mode != "disabled":
+    check_output(out / "wandb", is_folder=True)
+    if resumes is not None:
         options["id"] = run_id(out / "wandb/specdec.json", resumes)
         options |= {"resume": "allow", "allow_val_change": True} if mode == "online" else {}
     with quiet_log_failures():
         try:
             with writing(out / "wandb"):
-                run = wandb.init(dir=out, config=config, mode=mode, settings=quiet, **options)
+                run = wandb.init(dir=out, config=config, mode=mode, settings=quiet, reinit="create_new", **options)
         except wandb.Error as error:
             raise SpecdecError(
                 f"wandb cannot start in {out / 'wandb'} ({first_line(error)}): mend that, or set wandb.mode=disabled."

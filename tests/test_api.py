@@ -1,15 +1,22 @@
 """specdec.run, train and evaluate."""
 
 import json
+import logging
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 from signal import SIGINT
 
 import numpy as np
 import pytest
+import torch
+import wandb
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState, GradientState, PartialState
 from composing import settings_given
 from hydra import compose, initialize_config_dir
-from runs import signalled
+from omegaconf import OmegaConf
+from runs import curve, signalled
 from tiny import save_target
 
 import specdec
@@ -77,6 +84,9 @@ def test_text_stays_text():
         ({"train": {"steps": "many"}}, "bad value for train.steps"),
         ({"prompt": "Hi"}, "unknown key 'prompt'"),
         ({"drafter": "eagle"}, "no drafter preset 'eagle'"),
+        ({"drafter": None}, "no drafter preset 'None'"),
+        ({"train.los": len}, "did you mean 'train.loss'"),
+        ({"data.path": ["a.txt", "b.txt"]}, "bad value for data.path"),
         ({"experiment": "objectives"}, "is a sweep"),
         ("train.steps=3", "takes a dict"),
     ],
@@ -87,7 +97,8 @@ def test_a_mistake_is_named(given, message):
 
 
 def test_the_callers_own_hydra_is_left_as_it_was(tmp_path):
-    (tmp_path / "mine.yaml").write_text("rate: 2")
+    (tmp_path / "mine.yaml").write_text("rate: ${run_name:}")
+    OmegaConf.register_new_resolver("run_name", lambda: 2, replace=True)  # as one of ours is named
     with initialize_config_dir(str(tmp_path), version_base="1.3"):
         assert settings({"seed": 5}).seed == 5
         assert compose("mine").rate == 2
@@ -95,3 +106,30 @@ def test_the_callers_own_hydra_is_left_as_it_was(tmp_path):
 
 def test_the_version_is_the_installed_one():
     assert specdec.__version__ == version("specdec")
+
+
+def test_values_may_be_what_a_script_has_at_hand():
+    given = {"device": torch.device("cpu"), "train.dtype": torch.float32, "experiment": None}
+    given |= {"evaluate.batch_sizes": 2, "sampling.stop": "\n", "train.learning_rate": torch.tensor(0.5)}
+    found = settings(given | dict(OmegaConf.create({"drafter": {"layers": 3, "target_layer_ids": [0, "${..layers}"]}})))
+    assert (found.device, found.train.dtype, found.train.learning_rate) == ("cpu", "float32", 0.5)
+    assert (found.evaluate.batch_sizes, found.sampling.stop, found.drafter.target_layer_ids) == ([2], ["\n"], [0, 3])
+
+
+def test_a_call_in_a_thread_leaves_the_callers_libraries_as_they_were(keys, monkeypatch):
+    def call(mode):
+        with torch.inference_mode():
+            return specdec.train(keys | {"wandb.mode": mode, "out": mode})
+
+    for state in (AcceleratorState, GradientState, PartialState):  # of earlier tests
+        monkeypatch.setattr(state, "_shared_state", {})
+    accelerator = Accelerator(cpu=True, mixed_precision="bf16", gradient_accumulation_steps=3)
+    monkeypatch.setattr(logging.root, "handlers", [])
+    monkeypatch.setattr(logger := logging.getLogger("specdec"), "handlers", [])
+    random_state = torch.get_rng_state()
+    with wandb.init(mode="disabled") as mine, ThreadPoolExecutor(2) as threads:
+        first, second = (future.result() for future in [threads.submit(call, mode) for mode in ("offline", "disabled")])
+        assert wandb.run is mine
+    assert curve("offline") == curve("disabled") and len(first["metrics"]) == len(second["metrics"]) == 3
+    assert (accelerator.mixed_precision, accelerator.gradient_accumulation_steps) == ("bf16", 3)
+    assert torch.equal(torch.get_rng_state(), random_state) and not logger.handlers

@@ -54,7 +54,8 @@ def report_run(out: Path, tracker: Tracker) -> None:
     except SpecdecError as error:
         log.warning("No report was written. %s", error)
     else:
-        tracker.run.log(wandb_views(sections))
+        if tracker.run:
+            tracker.run.log(wandb_views(sections))
 
 
 def write_report(folders: list[Path], settings: ReportSettings) -> list[Section]:

@@ -4,12 +4,14 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
+import torch
 from hydra import compose, initialize_config_dir
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.singleton import Singleton
 from hydra.types import RunMode
-from omegaconf import OmegaConf, open_dict
+from omegaconf import ListConfig, OmegaConf, open_dict
 
 from specdec.errors import require
 from specdec.keys import PathText
@@ -22,19 +24,18 @@ from specdec.overrides.values import spelled
 def settings_from(given: Mapping[str, Any], schema: Schema, configs: Path) -> Any:
     require(isinstance(given, Mapping), f'specdec.{schema.command} takes a dict, such as {{"train.steps": 200}}.')
     flat = dict(dotted(given, schema))
+    if flat.get("experiment", "") is None:
+        del flat["experiment"]
     # What holds no value is a preset, such as drafter, or a mistake, which Hydra names.
-    presets = [f"{key}={spelled(plain(value))}" for key, value in flat.items() if not schema.holds_value(key)]
-    register_resolvers()
-    with explained_faults(schema, presets):
-        with own_hydra(configs):
-            config = compose(schema.command, presets, return_hydra_config=True)
+    presets = [f"{key}={spelled(preset(value))}" for key, value in flat.items() if not schema.holds_value(key)]
+    with own_hydra(configs), explained_faults(schema, presets):
+        config = compose(schema.command, presets, return_hydra_config=True)
         require(config.hydra.mode != RunMode.MULTIRUN, "That experiment is a sweep: call once for each of its values.")
         with open_dict(config):
             del config["hydra"]
         for key, value in flat.items():
             if schema.holds_value(key):
-                is_path = schema.types.get(key) == PathText and value is not None
-                OmegaConf.update(config, key, plain(home(value) if is_path else value), force_add=schema.is_open(key))
+                OmegaConf.update(config, key, value_for(schema.types.get(key), value), force_add=schema.is_open(key))
         return schema.checked(config)
 
 
@@ -47,25 +48,38 @@ def dotted(given: Mapping[str, Any], schema: Schema, prefix: str = "") -> Iterat
             yield f"{prefix}{name}", value
 
 
+def preset(value: Any) -> str | list[str]:
+    """A list is for hydra.searchpath, which adds folders of presets."""
+    return [escaped(str(item)) for item in value] if isinstance(value, list | ListConfig) else escaped(str(value))
+
+
+def value_for(kind: Any, value: Any) -> Any:
+    """As on a command line, a path may begin with ~, and one item needs no list."""
+    value = plain(home(os.fspath(value)) if kind == PathText and isinstance(value, str | os.PathLike) else value)
+    return [value] if get_origin(kind) is list and isinstance(value, str | int) else value
+
+
 def plain(value: Any) -> Any:
     """In the types that a config holds. Text stays text, even with a ${ in it."""
     if isinstance(value, str | os.PathLike):
         return escaped(os.fspath(value))
     if isinstance(value, Mapping):
         return {name: plain(entry) for name, entry in value.items()}
-    if isinstance(value, list | tuple | range):
+    if isinstance(value, torch.device | torch.dtype):
+        return str(value).removeprefix("torch.")
+    if isinstance(value, list | tuple | range | ListConfig):
         return [plain(item) for item in value]
     return value.tolist() if hasattr(value, "tolist") else value  # NumPy's numbers and arrays
 
 
 @contextmanager
 def own_hydra(configs: Path) -> Iterator[None]:
-    """Hydra is global, and the caller's script may be a Hydra program too."""
-    callers = GlobalHydra.instance().hydra
-    GlobalHydra.instance().clear()
+    """Hydra and the ${...} functions are global, and the caller's script may have its own of both."""
+    callers = Singleton.get_state()
     try:
+        GlobalHydra.instance().clear()
+        register_resolvers()
         with initialize_config_dir(str(configs), version_base="1.3"):
             yield
     finally:
-        if callers is not None:
-            GlobalHydra.instance().initialize(callers)
+        Singleton.set_state(callers)
