@@ -38,6 +38,7 @@ class Ops:
     cross_entropy: Callable[..., Tensor]
     cutoff: Callable[..., Tensor]
     delta_prefill: Callable[..., tuple[Tensor, Tensor]]
+    extend_beam: Callable[..., tuple[Tensor, Tensor]]
     gated_norm: Callable[..., Tensor]
     grow_tree: Callable[..., Tree]
     join_features: Callable[..., Tensor]

@@ -36,6 +36,7 @@ def call_tree_ops(dtype, nodes=64, k=16):
     )
     guesses = ints.new_empty(1, 610)
     ops.prune_tree(DraftTree(guesses, guesses, guesses.float()), nodes, 7)
+    ops.extend_beam(floats[0, 0, :1, :10], guesses[:, :100].float(), guesses[:, :100], row.float(), row, row, 10)
     window = ops.window(state, row, nodes, tree.drafts, tree.depths)
     path, batch = ops.tree_path(tree, window.tokens, window.tokens, chain), window.batch
     batch.ancestors, q, cache = tree.ancestors, *(torch.empty(nodes, heads, 64, dtype=dtype) for heads in (9, 3))
