@@ -115,17 +115,25 @@ class Checkpoint:
     def check_fits(self, target: TargetConfig) -> None:
         self.config.check_fits(target, self.name)
 
+    def is_copy(self, name: str, target: Target) -> bool | None:
+        """Whether that of `copies` is the target's. A quantized head cannot tell."""
+        if not isinstance(layer := getattr(target.decoder, name), nn.Embedding | nn.Linear):
+            return None
+        tokens, copy = self.copies[name]
+        rows = slice(None, None, max(1, len(copy) // 1024))  # a trained one differs all over
+        ours, theirs = copy[rows], (layer.weight if tokens is None else layer.weight[tokens])[rows].float().cpu()
+        return ours.shape == theirs.shape and bool((ours - theirs).norm() <= COPY_TOLERANCE * theirs.norm())
+
     def check_copies(self, target: Target) -> None:
-        for name, (tokens, copy) in self.copies.items():
-            if not isinstance(layer := getattr(target.decoder, name), nn.Embedding | nn.Linear):
-                continue  # a quantized head is no longer what was copied
-            rows = slice(None, None, max(1, len(copy) // 1024))  # a trained one differs all over
-            expected = (layer.weight if tokens is None else layer.weight[tokens])[rows].float().cpu()
+        for name in self.copies:
             require(
-                copy[rows].shape == expected.shape
-                and (copy[rows] - expected).norm() <= COPY_TOLERANCE * expected.norm(),
+                self.is_copy(name, target) is not False,
                 f"{self.name} has an {name} of its own, which is not supported: use the target that it was trained on.",
             )
+
+    def adapted(self, target: TargetConfig, block_size: int | None) -> Self:
+        """For a layout that leaves a setting to the target, or whose weights suit any block size."""
+        return self
 
     def with_full_head(self) -> Self:
         return replace(self, vocabulary=None)

@@ -31,14 +31,15 @@ def token_losses(
     kind: str, states: Tensor, labels: Tensor, teacher: Tensor | None, softmax: Softmax, top_k: int, ops: Ops
 ) -> TokenLosses:
     """Of states [..., H] for labels [...]. All kinds but cross-entropy need the target's states, as `teacher`."""
-    hidden, wanted, head = states.flatten(0, -2), softmax.column_of_token[labels.flatten()], softmax.head
+    hidden, wanted = states.flatten(0, -2), softmax.column_of_token[labels.flatten()]
+    head = softmax.head if softmax.own_head is None else softmax.own_head
     rest = min(top_k, len(head)), ops, softmax.offsets
     if teacher is None:
         losses, logits, columns = HeadLoss.apply(hidden, head, wanted, *rest)
         surprise = losses.detach()
     else:
         losses, logits, columns, surprise = HeadDivergence.apply(
-            hidden, teacher.flatten(0, -2), head, wanted, kind, *rest
+            hidden, teacher.flatten(0, -2), head, wanted, kind, *rest, softmax.head
         )
     return TokenLosses(
         *(x.unflatten(0, labels.shape) for x in (losses, surprise, logits, softmax.token_of_column[columns]))
@@ -76,7 +77,7 @@ class HeadLoss(torch.autograd.Function):
 
 
 class HeadDivergence(torch.autograd.Function):
-    """As `HeadLoss`, for the distance from the target's distribution, which its states give through the same head."""
+    """As `HeadLoss`, for the distance from the target's distribution, which its states give."""
 
     @staticmethod
     def forward(
@@ -89,15 +90,17 @@ class HeadDivergence(torch.autograd.Function):
         top_k: int,
         ops: Ops,
         offsets: Tensor | None = None,
+        teacher_head: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         """`teacher` is [N, H]. After `HeadLoss`'s results comes the cross-entropy [N], without a gradient."""
+        teacher_head = head if teacher_head is None else teacher_head
         results, rows = [], max(1, LOGITS_AT_ONCE // COPIES_FOR_DIVERGENCE // len(head))
         measure = divergence(kind)
         chunks = (x.split(rows) for x in (hidden.to(head.dtype), teacher.to(head.dtype), labels))
         for states, theirs, wanted in zip(*chunks, strict=True):
             logits = states @ head.T
             best, columns = ops.top_k(logits, top_k)
-            log_q, log_p = (shift(widen(x), offsets).log_softmax(-1) for x in (logits, theirs @ head.T))
+            log_q, log_p = (shift(widen(x), offsets).log_softmax(-1) for x in (logits, theirs @ teacher_head.T))
             losses, gradient = measure(log_q, log_p, wanted)
             surprise = -log_q.gather(1, wanted[:, None])[:, 0]
             results.append((losses, best, columns, surprise, gradient.to(head.dtype) @ head))
@@ -108,7 +111,7 @@ class HeadDivergence(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return gradients[0][:, None] * ctx.saved_tensors[0], *[None] * 7
+        return gradients[0][:, None] * ctx.saved_tensors[0], *[None] * 8
 
 
 def kl(log_q: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor]:

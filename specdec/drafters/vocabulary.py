@@ -29,6 +29,8 @@ class Softmax:
     Nothing pushes down the logit of a token that is never among them, and with the full head such tokens then win.
     """
 
+    own_head: Tensor | None = None  # a drafter's for these columns, if it does not draft through the target's
+
     def __init__(self, full_head: Tensor, seen: list[int] | None, samples: bool) -> None:
         size, device = len(full_head), full_head.device
         self.full_head, self.seen_count = full_head, size if seen is None else len(seen)
