@@ -8,6 +8,7 @@ from specdec.drafters.code import check_options, find_code
 from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
 from specdec.drafters.dflash.method import DFlash2Method, DFlashMethod
 from specdec.drafters.dspark.method import DSparkMethod
+from specdec.drafters.eagle3.method import Eagle3Method
 from specdec.drafters.folders import drafter_folder
 from specdec.drafters.settings import DrafterSettings
 from specdec.drafters.trainable import Method
@@ -15,7 +16,12 @@ from specdec.errors import SpecdecError, require, require_choice
 from specdec.storage.files import check_version, read_json
 from specdec.targets.config import TargetConfig
 
-METHODS: dict[str, type[Method]] = {"dflash": DFlashMethod, "dflash2": DFlash2Method, "dspark": DSparkMethod}
+METHODS: dict[str, type[Method]] = {
+    "dflash": DFlashMethod,
+    "dflash2": DFlash2Method,
+    "dspark": DSparkMethod,
+    "eagle3": Eagle3Method,
+}
 
 
 def method_class(settings: DrafterSettings) -> type[Method] | None:

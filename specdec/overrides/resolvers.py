@@ -28,8 +28,8 @@ def by_device(cpu: object, gpu: object, *, _root_: DictConfig) -> object:
 
 
 def if_new(value: object, *, _parent_: DictConfig) -> object:
-    """Null for a trained DFlash drafter, which has its own."""
-    return None if _parent_.path is not None and _parent_.kind in ("dflash", "dflash2", "dspark") else value
+    """Null for a trained drafter, which has its own."""
+    return None if _parent_.path is not None and _parent_.kind in ("dflash", "dflash2", "dspark", "eagle3") else value
 
 
 def run_name(target: str, data: str | None) -> str:

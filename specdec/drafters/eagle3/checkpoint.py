@@ -1,0 +1,151 @@
+"""EAGLE-3 on disk. We save the flat layout, which vLLM and SGLang load as it is, and read that of `speculators` too."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from specdec.drafters.checkpoint import read_weights
+from specdec.drafters.eagle3.config import Eagle3Config, usual_layers
+from specdec.drafters.eagle3.drafter import Eagle3Drafter
+from specdec.drafters.eagle3.layouts import from_json, is_eagle3, to_flat_json, to_speculators_json
+from specdec.drafters.eagle3.model import Eagle3
+from specdec.drafters.exportable import Export, Exportable
+from specdec.drafters.folders import drafter_folder
+from specdec.drafters.speculators import take_vocabulary
+from specdec.errors import require
+from specdec.layers.fusion import load_weights
+from specdec.ops.table import load_ops
+from specdec.storage.files import read_json
+from specdec.targets.config import TargetConfig
+from specdec.targets.target import Target
+
+
+class Eagle3Checkpoint(Exportable):
+    """Its `copies` need not be the target's: most published drafters have trained their heads."""
+
+    config: Eagle3Config
+
+    @classmethod
+    def recognises(cls, raw: Mapping[str, Any]) -> bool:
+        return is_eagle3(raw)
+
+    @classmethod
+    def read(cls, name: str | Path) -> Self:
+        folder = drafter_folder(name)
+        config, stored = from_json(read_json(folder / "config.json"), name), read_weights(folder, name)
+        tensors = {key.replace("midlayer.", "layers.0."): x for key, x in stored.items() if "verifier_" not in key}
+        vocabulary = take_vocabulary(tensors, config.vocab_size, name)
+        vocabulary = None if vocabulary == list(range(config.vocab_size)) else vocabulary
+        rows = {"embed_tokens": None, "lm_head": vocabulary}
+        copies = {key: (rows[key], tensors.pop(f"{key}.weight")) for key in rows if f"{key}.weight" in tensors}
+        require(
+            config.shape.hidden == config.target_hidden_size or len(copies) == len(rows),
+            f"{name} has another hidden size than its target, so it needs an embed_tokens and an lm_head: add them.",
+        )
+        for key, (tokens, weight) in copies.items():
+            wanted = [len(tokens) if tokens else config.vocab_size, config.shape.hidden]
+            require(
+                list(weight.shape) == wanted,
+                f"{name} has {key} of shape {list(weight.shape)}, but its config.json and d2t mean {wanted}: "
+                "use the files that were saved together.",
+            )
+        return cls(config, tensors, vocabulary, str(name), copies)
+
+    def adapted(self, target: TargetConfig, block_size: int | None) -> Self:
+        layers = self.config.target_layer_ids or usual_layers(target.layers)
+        config = replace(self.config, target_layer_ids=layers, block_size=block_size or self.block_size)
+        return replace(self, config=config)
+
+    @property
+    def has_head(self) -> bool:
+        """For the tokens that it drafts from, which `with_full_head` changes."""
+        return "lm_head" in self.copies and self.copies["lm_head"][0] == self.vocabulary
+
+    def check_copies(self, target: Target) -> None:
+        require(
+            self.has_head or "lm_head" not in self.copies or self.is_copy("lm_head", target) is not False,
+            f"{self.name} has trained a head of its own for its draft vocabulary: leave drafter.full_head false.",
+        )
+
+    def own_weights(self, target: Target) -> dict[str, Tensor]:
+        """The embeddings and the head, on the target's device, unless they are known to be the target's."""
+        return {
+            name: weight.to(target.device, target.dtype)
+            for name, (_, weight) in self.copies.items()
+            if (name != "lm_head" or self.has_head) and not self.is_copy(name, target)
+        }
+
+    def fill(self, model: nn.Module) -> None:
+        load_weights(model, self.config.shape, self.tensors, self.name)
+
+    def own_model(self) -> Eagle3:
+        return Eagle3(self.config, load_ops("reference"))
+
+    def own_drafter(self) -> Eagle3Drafter:
+        return Eagle3Drafter(self)
+
+    def with_copies(self, target: Target, embeddings: bool = False) -> Self:
+        """With the target's head, and its embeddings if asked, where it has none."""
+        decoder, dtype, copies = target.decoder, self.tensors["fc.weight"].dtype, dict(self.copies)
+        if not self.has_head:
+            self.check_copies(target)
+            copies["lm_head"] = self.vocabulary, decoder.lm_head.weight[self.vocabulary or slice(None)].to("cpu", dtype)
+        if embeddings and "embed_tokens" not in copies:
+            copies["embed_tokens"] = None, decoder.embed_tokens.weight.to("cpu", dtype)
+        return replace(self, copies=copies)
+
+    def stored_tensors(self) -> dict[str, Tensor]:
+        copies = {f"{name}.weight": x for name, (_, x) in self.copies.items() if name != "lm_head" or self.has_head}
+        if self.vocabulary is None:
+            return self.tensors | copies
+        ids = torch.tensor(self.vocabulary)
+        maps = {"d2t": ids - torch.arange(len(ids)), "t2d": torch.isin(torch.arange(self.config.vocab_size), ids)}
+        return self.tensors | copies | maps
+
+    @property
+    def draft_vocab_size(self) -> int | None:
+        return len(self.copies["lm_head"][1]) if self.has_head else None
+
+    def save(self, folder: Path) -> None:
+        self.write(folder, to_flat_json(self.config, self.draft_vocab_size), self.stored_tensors())
+
+    def export(self, layout: str, target: TargetConfig, load_target: Callable[[], Target]) -> Export:
+        # speculators leaves what a file lacks uninitialised, and no engine takes a part of the target's head.
+        whole, config, is_flat = self, self.config, layout == "flat"
+        if not is_flat or (not self.has_head and (self.vocabulary or "lm_head" in self.copies)):
+            whole = self.with_copies(load_target(), embeddings=not is_flat)
+        size = whole.draft_vocab_size
+        borrowed = [
+            part for part, name in (("embeddings", "embed_tokens"), ("head", "lm_head")) if name not in whole.copies
+        ]
+        return Export(
+            config=to_flat_json(config, size) if is_flat else to_speculators_json(config, size, target),
+            tensors=whole.stored_tensors(),
+            title="EAGLE-3",
+            method="eagle3",
+            layers=len(config.windows),
+            feature_layers=config.target_layer_ids,
+            borrows=" and ".join(borrowed) or "features",
+            no_vllm=why_no_llama(config),
+            no_sglang=why_no_llama(config) or why_no_sglang(config, layout),
+            sglang_flags=["--speculative-num-steps", str(config.block_size - 1), "--speculative-eagle-topk", "1"],
+        )
+
+
+def why_no_llama(config: Eagle3Config) -> str | None:
+    if not config.shape.qk_norm and config.shape.hidden % config.shape.heads:
+        return f"transformers' Llama needs a drafter.heads that divides the hidden size {config.shape.hidden}."
+    return None
+
+
+def why_no_sglang(config: Eagle3Config, layout: str) -> str | None:
+    obstacles = {
+        "it reads only export.layout=flat.": layout != "flat",
+        "it ignores norm_before_residual.": config.norm_before_residual,
+        "its EAGLE-3 has no q and k norms.": config.shape.qk_norm,
+    }
+    return next((why for why, holds in obstacles.items() if holds), None)
