@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from specdec.data.samples import Sample
 from specdec.errors import SpecdecError, require
 
-NAMED = 5
+MOST_NAMED = 5
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ class BadRows:
         if not self.skip:
             raise bad_row_error(fault)
         self.count += 1
-        if len(self.first) < NAMED:
+        if len(self.first) < MOST_NAMED:
             self.first.append(fault)
 
     def report(self, kept: int) -> None:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 from specdec.data.samples import REASONING_FIELDS, Message
 from specdec.data.values import field_name, from_json, is_blank, show, text_of
@@ -24,6 +24,10 @@ class JoinedTexts(str):
     """A content of several text parts, on a line each: most chat templates take only strings."""
 
     parts: list[dict[str, Any]]
+
+
+def is_chat(value: object) -> TypeGuard[list[dict[str, Any]]]:
+    return isinstance(value, list) and all(isinstance(turn, dict) for turn in value)
 
 
 def read_chat(turns: list[dict[str, Any]]) -> tuple[list[Message], Message | None]:

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from specdec.data.given_responses import RESPONSE_FIELDS, response_from_row, response_from_value, with_reasoning
 from specdec.data.rows import CHAT_FIELDS, PROMPT_FIELDS, RowPrompt, prompt_from_row
-from specdec.data.samples import Response
+from specdec.data.samples import REASONING_FIELDS, Response, extras_of, id_of, without_reasoning
 from specdec.data.template import Template, roots_of
 from specdec.data.values import field_name, filled_fields, from_json, look_up, require_unicode
 from specdec.errors import require
@@ -19,8 +19,8 @@ class Columns:
     response: str | None = None
     template: str | None = None
     variables: dict[str, Any] = field(default_factory=dict)  # for the chat template, where a row has none of that name
-    takes_parts: Callable[[str], bool] | None = None  # whether the chat template reads a role's content as a list
-    reads: Callable[[str], bool] | None = None  # whether the chat template reads a variable or a message's key
+    takes_parts: Callable[[str], bool] = lambda _: False  # whether the chat template reads a role's content as a list
+    reads: Callable[[str], bool] = lambda _: True  # whether the chat template reads a variable or a message's key
     template_names: tuple[str, ...] | None = None  # those that stand for fields, once the rows have been seen
 
     @cached_property
@@ -68,6 +68,13 @@ class Columns:
             response = response_from_value(look_up(row, self.response, "data.response_column"))
         require_unicode(response := with_reasoning(response, row), "response")
         return response
+
+    def id_of(self, turns: list[Any], prompt: RowPrompt) -> str:
+        """What the chat template never reads changes no token, so responses that were stored without it still fit."""
+        if not any(map(self.reads, REASONING_FIELDS)):
+            turns = without_reasoning(turns)
+        variables = {name: value for name, value in prompt.variables.items() if self.reads(name)}
+        return id_of(turns, extras_of(prompt.tools if self.reads("tools") else [], variables))
 
     def _in_template(self, row: object) -> RowPrompt:
         template, rest = self.parsed, self._with_one_prompt(row)

@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
-import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
 from specdec.data.bad_rows import bad_row_error
@@ -16,15 +16,18 @@ log = logging.getLogger(__name__)
 PROMPTS_AHEAD_PER_WORKER = 4
 
 
+@dataclass
 class Encoder(Dataset):
-    def __init__(self, samples: Sequence[Sample], frontend: Frontend, max_len: int, hints: bool = False) -> None:
-        self.samples, self.frontend, self.max_len, self.hints = samples, frontend, max_len, hints
+    samples: Sequence[Sample]
+    frontend: Frontend
+    max_len: int
+    hints: bool
 
     def __len__(self) -> int:
         return len(self.samples)
 
-    def __getitem__(self, index: int) -> tuple[np.ndarray, Tiles | None, np.ndarray, bool] | str:
-        """An EncodedPrompt's fields, or why there are none. A tuple, since the loader pins no other container."""
+    def __getitem__(self, index: int) -> tuple[EncodedPrompt, Tiles | None] | str:
+        """The prompt, or why there is none. Its tiles go beside it, since the loader pins nothing in a dataclass."""
         try:
             encoded = self.frontend.encode(self.samples[index].prompt())
         except SpecdecError as error:
@@ -32,7 +35,7 @@ class Encoder(Dataset):
         if len(encoded.token_ids) >= self.max_len:
             return f"its {len(encoded.token_ids)} tokens leave no room in engine.max_len={self.max_len}."
         hint = self.frontend.encode_hint(self.samples[index].hint() if self.hints else "")
-        return np.array(encoded.token_ids), encoded.tiles, np.array(hint), encoded.opens_reply
+        return replace(encoded, tiles=None, hint=tuple(hint)), encoded.tiles
 
 
 def encode_samples(
@@ -40,6 +43,7 @@ def encode_samples(
     frontend: Frontend,
     max_len: int,
     workers: int = 0,
+    *,
     pin: bool = False,
     hints: bool = False,
     skip: bool = True,
@@ -49,7 +53,6 @@ def encode_samples(
     loader = DataLoader(
         Encoder(samples, frontend, max_len, hints),
         batch_size=None,
-        collate_fn=unchanged,
         num_workers=workers,
         prefetch_factor=PROMPTS_AHEAD_PER_WORKER if workers else None,
         pin_memory=pin,
@@ -62,11 +65,7 @@ def encode_samples(
             log.warning("Skipped %s: %s", sample.name, result)
             skipped += 1
         else:
-            token_ids, tiles, hint, opens_reply = result
-            yield sample, EncodedPrompt(token_ids.tolist(), tiles, tuple(hint.tolist()), opens_reply)
+            prompt, tiles = result
+            yield sample, replace(prompt, tiles=tiles)
     if skipped:
         log.warning("Skipped %d of %d prompts.", skipped, len(samples))
-
-
-def unchanged(item: object) -> object:
-    return item

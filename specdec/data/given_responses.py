@@ -1,8 +1,8 @@
 """Finds the response that a row gives to its prompt."""
 
-from typing import Any, TypeGuard
+from typing import Any
 
-from specdec.data.chats import read_chat, with_checked_calls
+from specdec.data.chats import is_chat, read_chat, with_checked_calls
 from specdec.data.rows import LIST_FIELDS, PROMPT_FIELDS
 from specdec.data.samples import Message, Response
 from specdec.data.values import field_name, filled_fields, from_json, is_blank, is_token_id, look_up, show, text_of
@@ -17,7 +17,7 @@ def response_from_row(row: object) -> Response | None:
     filled = [(field_name(key), value) for key, value in fields if not is_blank(value)]
     for name, value in filled:
         turns = from_json(value) if name in LIST_FIELDS else value
-        if name in PROMPT_FIELDS and _is_chat(turns) and (reply := _reply(turns)) is not None:
+        if name in PROMPT_FIELDS and is_chat(turns) and (reply := _reply(turns)) is not None:
             return reply
     given = [(name, value) for name, value in filled if name in RESPONSE_FIELDS]
     # Beside another field, `answer` is the bare result that the response is graded by.
@@ -36,7 +36,7 @@ def response_from_value(value: Any) -> Response | None:
         return str(value)  # as a table would give it
     if isinstance(value, list) and all(map(is_token_id, value)):
         return [int(token) for token in value]
-    if _is_chat(value):
+    if is_chat(value):
         return _reply(value)
     if isinstance(value, dict) and value.keys() & {"role", "from"}:
         return _reply([value])
@@ -50,10 +50,6 @@ def with_reasoning(response: Response | None, row: object) -> Response | None:
     if not isinstance(response, str) or "reasoning_content" not in (fields := filled_fields(row)):
         return response
     return {"role": "assistant", "content": response, "reasoning_content": text_of(fields, "reasoning_content")}
-
-
-def _is_chat(value: object) -> TypeGuard[list[dict[str, Any]]]:
-    return isinstance(value, list) and all(isinstance(turn, dict) for turn in value)
 
 
 def _reply(turns: list[dict[str, Any]]) -> str | Message | None:

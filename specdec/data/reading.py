@@ -3,22 +3,21 @@
 import json
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 from specdec.data.arrow import dataset_rows, is_dataset
 from specdec.data.bad_rows import BadRows
-from specdec.data.chat_images import anchor_images
 from specdec.data.chats import in_parts
 from specdec.data.columns import Columns
 from specdec.data.documents import DOCUMENT_SUFFIXES, read_documents
-from specdec.data.prompt_files import PROMPT_SUFFIXES, Rows, format_of, read_rows
-from specdec.data.rows import RowPrompt
-from specdec.data.samples import REASONING_FIELDS, Sample, TextSample, extras_of, group_of, id_of, without_reasoning
-from specdec.data.text_files import DECOMPRESS
+from specdec.data.prompt_files import DECOMPRESS, PROMPT_SUFFIXES, Rows, format_of, read_rows
+from specdec.data.samples import Sample, TextSample, extras_of, file_digest, group_of
 from specdec.data.unused_fields import UnusedFields
-from specdec.errors import SpecdecError
+from specdec.errors import SpecdecError, require
+from specdec.storage.images import locate_image
 
 DEFAULT_PROMPTS = Path(__file__).with_name("default_prompts.jsonl")
 DEFAULT_INSTRUCTION = "Convert this page to docling."
@@ -38,8 +37,7 @@ def read_samples(
 
     Each page is given with `instruction`. `subset` and `split` choose a part of a data set.
     """
-    if not str(path).strip():
-        raise SpecdecError("data.path is empty; point it at a prompt file, a PDF, an image or a folder")
+    require(str(path).strip(), "data.path is empty; point it at a prompt file, a PDF, an image or a folder")
     path, columns, bad_rows = Path(path).expanduser(), columns or Columns(), bad_rows or BadRows()
     # Without a folder of that name, data/prompts.csv has the form of a hub id too.
     if format_of(path) not in (*PROMPT_SUFFIXES, *DOCUMENT_SUFFIXES) and is_dataset(path, subset, split):
@@ -53,8 +51,7 @@ def read_samples(
 
 def _read_files(path: Path, instruction: str, columns: Columns, bad_rows: BadRows) -> list[Sample]:
     try:
-        if not path.exists():
-            raise SpecdecError(f"{path} does not exist; point data.path= at a prompt file, a PDF, an image or a folder")
+        require(path.exists(), f"{path} does not exist; point data.path= at a prompt file, a PDF, an image or a folder")
         found = list(_files_under(path, set())) if path.is_dir() else [path]
     except OSError as error:
         raise SpecdecError(f"cannot read {error.filename}: {error.strerror}; check data.path=") from None
@@ -82,9 +79,9 @@ def _read_prompts(sources: Iterable[tuple[Path, str, Rows]], columns: Columns, b
     """Each source is a file or a data set, with its name and its rows."""
     rows: Iterable[tuple[Path, Path, str, str, object]] = (
         (path, folder, name, place, columns.request_in(row))
-        for path, name, own in sources
+        for path, name, file_rows in sources
         for folder in [path if path.is_dir() else path.parent]
-        for place, row in own
+        for place, row in file_rows
     )
     if columns.parsed and columns.parsed.names:
         rows = list(rows)
@@ -106,27 +103,16 @@ def _sample(row: object, name: str, where: str, folder: Path, columns: Columns, 
     if isinstance(row, SpecdecError):
         raise row
     prompt = columns.prompt_of(row)
-    turns, content = anchor_images(prompt.turns, folder)
-    bare = content if columns.template is None else anchor_images(columns.bare.prompt_of(row).turns, folder)[1]
-    if columns.takes_parts is not None:
-        turns, content = in_parts(turns, columns.takes_parts), in_parts(content, columns.takes_parts)
+    turns, content = _anchor_images(prompt.turns, folder)
+    bare = content if columns.template is None else _anchor_images(columns.bare.prompt_of(row).turns, folder)[1]
+    turns, content = in_parts(turns, columns.takes_parts), in_parts(content, columns.takes_parts)
     unused.note(row, bare, prompt.used, where)
     try:
         response, fault = columns.response_of(row), None
     except SpecdecError as error:
         response, fault = None, f"{where}: {error}"
-    identity, extras = _id(content, prompt, columns.reads), extras_of(prompt.tools, prompt.variables)
+    identity, extras = columns.id_of(content, prompt), extras_of(prompt.tools, prompt.variables)
     return TextSample(identity, name, group_of(bare), json.dumps(turns), json.dumps(response), fault, extras)
-
-
-def _id(turns: list[Any], prompt: RowPrompt, reads: Callable[[str], bool] | None) -> str:
-    """What the chat template never reads changes no token, so the responses that were stored without it still fit."""
-    if reads is None:
-        return id_of(turns, extras_of(prompt.tools, prompt.variables))
-    if not any(map(reads, REASONING_FIELDS)):
-        turns = without_reasoning(turns)
-    variables = {name: value for name, value in prompt.variables.items() if reads(name)}
-    return id_of(turns, extras_of(prompt.tools if reads("tools") else [], variables))
 
 
 def _name(file: Path, folder: Path) -> str:
@@ -144,3 +130,19 @@ def _files_under(folder: Path, visited: set[Path]) -> Iterator[Path]:
             yield entry
         elif entry.resolve() not in visited:
             yield from _files_under(entry, visited)
+
+
+def _anchor_images(prompt: list[Any], folder: Path) -> tuple[list[Any], list[Any]]:
+    """The prompt with absolute image paths, and with each file's hash for its path, which survives moving it."""
+    if not _image_parts(prompt):
+        return prompt, prompt
+    anchored, content = deepcopy(prompt), deepcopy(prompt)
+    for part, hashed in zip(_image_parts(anchored), _image_parts(content)):
+        if isinstance(path := locate_image(part["image"], folder), Path):
+            part["image"], hashed["image"] = str(path.absolute()), file_digest(path)
+    return anchored, content
+
+
+def _image_parts(prompt: list[Any]) -> list[dict[str, Any]]:
+    contents = [turn["content"] for turn in prompt if isinstance(turn, dict) and isinstance(turn["content"], list)]
+    return [part for content in contents for part in content if part["type"] == "image"]

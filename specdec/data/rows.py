@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from specdec.data.chats import read_chat, read_tools
+from specdec.data.chats import is_chat, read_chat, read_tools
 from specdec.data.samples import Message
 from specdec.data.values import field_name, filled_fields, from_json, is_blank, is_token_id, show, text_of
 from specdec.errors import SpecdecError
@@ -53,11 +53,11 @@ def prompt_from_row(row: object) -> RowPrompt:
         turns = _with_system(turns, text_of(fields, "system"))
     if isinstance(turns[0], int):  # token ids go through no chat template
         return RowPrompt(turns, [], {}, used)
-    source = next((key for key in ("tools", "functions") if _has_schemas(fields.get(key))), None)
-    if source is None:
-        return RowPrompt(turns, [], _variables(fields), used)
-    tools = read_tools(fields[source], source, turns, is_sharegpt=name == "conversations")
-    return RowPrompt(turns, tools, _variables(fields), used | {source})
+    tools = []
+    if source := next((key for key in ("tools", "functions") if _has_schemas(fields.get(key))), None):
+        tools = read_tools(fields[source], source, turns, is_sharegpt=name == "conversations")
+        used.add(source)
+    return RowPrompt(turns, tools, _variables(fields), used)
 
 
 def reject_repeated_fields(keys: Iterable[str], also: tuple[str, ...] = ()) -> None:
@@ -102,7 +102,7 @@ def _from_value(value: Any) -> list[int] | list[Message]:
         return [{"role": "user", "content": value}]
     if isinstance(value, list) and all(map(is_token_id, value)):
         return [int(token) for token in value]
-    if isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
+    if is_chat(value):
         messages, _ = read_chat(value)
         if not any(message["role"] == "user" and not is_blank(message["content"]) for message in messages):
             raise SpecdecError("the chat has no user message with content; add one or remove the row")

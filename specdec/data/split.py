@@ -8,9 +8,9 @@ from itertools import chain, zip_longest
 from pathlib import PurePosixPath
 
 from specdec.data.samples import Sample, digest
-from specdec.errors import SpecdecError
+from specdec.errors import SpecdecError, require
 
-SPREAD = 4  # documents to hold out, where that is about a third of them or less
+LEAST_HELD_DOCUMENTS = 4  # where that is about a third of them or less
 
 
 def split_samples(
@@ -25,15 +25,13 @@ def split_samples(
     held out, whole groups are until they have `held_out` samples, but never more than half of all samples; pages
     held out in that way take their documents in turn. The result depends on the samples' content, not their order.
     """
-    if held_out < 0:
-        raise SpecdecError(f"cannot hold out {held_out} samples; ask for 0 or more")
+    require(held_out >= 0, f"cannot hold out {held_out} samples; ask for 0 or more")
     everything = _shuffle_distinct(samples)
-    shuffled = select_samples(everything, (), excluded_documents)
+    shuffled = select_samples(everything, excluded_documents=excluded_documents)
     held_groups = _named_groups(everything, held_out_documents, "hold out") or _draw_groups(shuffled, held_out)
     training = [sample for sample in shuffled if sample.group not in held_groups]
     held = [sample for sample in shuffled if sample.group in held_groups]
-    if not training:
-        raise SpecdecError("every document is held out or excluded, so none is left to train on; name fewer")
+    require(training, "every document is held out or excluded, so none is left to train on; name fewer")
     if held_out_documents and not held:
         raise SpecdecError("every held-out document is also excluded; name each in one list only")
     return training, balanced(held) if training[0].is_page and not held_out_documents else held
@@ -73,12 +71,12 @@ def _draw_groups(samples: list[Sample], held_out: int) -> set[str]:
             f"training and evaluation need at least 2 different prompts between them, and the data has {len(sizes)}; "
             "point data.path= at more"
         )
-    spread = min(SPREAD, math.ceil(len(sizes) / 3)) if pages and held_out else 0
+    least_groups = min(LEAST_HELD_DOCUMENTS, math.ceil(len(sizes) / 3)) if pages and held_out else 0
     large = max(held_out, len(samples) // 10)  # such groups come last, since training would miss them most
     groups: set[str] = set()
     count = 0
     for group in sorted(sizes, key=lambda group: (sizes[group] > large, digest(["group", group]))):
-        if (count < held_out or len(groups) < spread) and count + sizes[group] <= len(samples) // 2:
+        if (count < held_out or len(groups) < least_groups) and count + sizes[group] <= len(samples) // 2:
             groups.add(group)
             count += sizes[group]
     return groups

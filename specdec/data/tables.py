@@ -40,9 +40,9 @@ def table_rows(path: Path, text: str, prompt_names: tuple[str, ...], is_csv: boo
         if len(cells) > len(names):
             fix = f"name every column, and put text that holds {delimiter!r} in double quotes"
             yield str(line), SpecdecError(f"{len(cells)} cells under {len(names)} column names; {fix}")
-        elif sorted(own := [field_name(cell) for cell in cells]) != sorted(names):
+        elif sorted(as_names := [field_name(cell) for cell in cells]) != sorted(names):
             yield str(line), dict(zip_longest(names, cells, fillvalue=""))
-        elif own != names:  # concatenated files repeat the header
+        elif as_names != names:  # concatenated files repeat the header
             raise SpecdecError(f"{path}:{line}: a second header has the columns in another order; use one order")
 
 
