@@ -6,7 +6,7 @@ from specdec.drafters.settings import DrafterSettings
 from specdec.engine.settings import EngineSettings
 from specdec.hardware import choose_device, choose_dtype
 from specdec.keys import PathText
-from specdec.server.run import run_server
+from specdec.server.app import run_server
 from specdec.server.settings import ServerSettings
 from specdec.server.wire import EngineProgram
 from specdec.targets.config import read_target_config

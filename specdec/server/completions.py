@@ -2,30 +2,35 @@
 
 import asyncio
 import logging
-from contextlib import ExitStack
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from time import perf_counter
+from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from specdec.server.choice import Choice
-from specdec.server.delivery import Delivery
 from specdec.server.faults import ApiError
 from specdec.server.link import EngineLink
 from specdec.server.preparation import Preparation
-from specdec.server.replies import Reply, encoded, event
+from specdec.server.replies import Reply, Spelling, encoded, event
 from specdec.server.room import Room
 from specdec.server.schema import Body
-from specdec.server.spelling import Spelling
 
 log = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499  # nginx's, for the metrics only
+PIECE_BYTES = 2**16
+PATIENCE_SECONDS = 30  # with a client that takes nothing while others are turned away
+
+STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+WHOLE_HEADERS = [(b"content-type", b"application/json")]
 
 
 def error_response(error: ApiError) -> Response:
@@ -69,13 +74,13 @@ class Completions:
 
             number = next(link.numbers)
             for prompt, params, stream in zip(order.prompts, order.params, order.streams, strict=True):
-                own = [Choice(copy(stream), changed, arrived_at) for _ in params]
-                on_exit.enter_context(link.decoding(number, prompt, own, params, order.logprobs))
-                choices += own
+                of_prompt = [Choice(copy(stream), changed, arrived_at) for _ in params]
+                on_exit.enter_context(link.decoding(number, prompt, of_prompt, params, order.logprobs))
+                choices += of_prompt
             choices[0].on_first_token = image_turn.close  # the engine has read the images
 
             async def more() -> bool:
-                """Waits for news, and says whether still more will follow."""
+                """Waits for new tokens, and says whether still more will follow."""
                 await changed.wait()
                 changed.clear()
                 if left.done():
@@ -85,7 +90,7 @@ class Completions:
                 return any(choice.finish_reason is None for choice in choices)
 
             reply = self.reply_kind(order, choices, preparation.settings.model_name, self.spelling)
-            delivery = Delivery(send, body.stream, self.room, left)
+            delivery = Delivery(send, self.room, left, is_stream=body.stream)
             if not body.stream:
                 while await more():
                     pass
@@ -95,8 +100,8 @@ class Completions:
             await delivery.write([reply.opening()])
             try:
                 while await more():  # a client that reads slowly just gets larger chunks
-                    await delivery.write(reply.news())
-                await delivery.write(chain(reply.news(), [reply.closing()]), last=True)
+                    await delivery.write(reply.new_chunks())
+                await delivery.write(chain(reply.new_chunks(), [reply.closing()]), last=True)
                 return 200
             except ClientDisconnect:
                 raise
@@ -104,6 +109,41 @@ class Completions:
                 fault = as_api_error(error)
                 await delivery.write([event(fault.body())], last=True)
                 return fault.status
+
+
+class Delivery:
+    """Sends a reply in small pieces, each once the client has taken the last. Other requests run in between."""
+
+    def __init__(self, send: Send, room: Room, left: asyncio.Future[Any], *, is_stream: bool) -> None:
+        self.send, self.room, self.left = send, room, left
+        self.headers = STREAM_HEADERS if is_stream else WHOLE_HEADERS
+        self.started = False
+
+    async def write(self, fragments: Iterable[bytes], last: bool = False) -> None:
+        piece = bytearray()
+        for fragment in fragments:
+            piece += fragment
+            if len(piece) >= PIECE_BYTES:
+                await self.write_piece(bytes(piece), last=False)
+                piece.clear()
+                await asyncio.sleep(0)
+        await self.write_piece(bytes(piece), last=last)
+
+    async def write_piece(self, piece: bytes, last: bool) -> None:
+        if self.left.done():
+            raise ClientDisconnect
+        if not self.started:
+            self.started, length = True, [(b"content-length", b"%d" % len(piece))] if last else []
+            await self.send_patiently({"type": "http.response.start", "status": 200, "headers": self.headers + length})
+        await self.send_patiently({"type": "http.response.body", "body": piece, "more_body": not last})
+
+    async def send_patiently(self, message: Message) -> None:
+        since = perf_counter()
+        while self.room.refused_at < since:
+            with suppress(TimeoutError):  # uvicorn waits before it writes, so nothing of the message has gone
+                async with asyncio.timeout(PATIENCE_SECONDS):
+                    return await self.send(message)
+        raise ClientDisconnect
 
 
 def as_api_error(error: Exception) -> ApiError:

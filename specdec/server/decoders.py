@@ -12,6 +12,7 @@ import sys
 from contextlib import suppress
 from io import BufferedRWPair
 from queue import Empty, SimpleQueue
+from subprocess import Popen
 from typing import Any
 
 from PIL import Image
@@ -24,31 +25,15 @@ LEAST_SECONDS = 2  # of processor time, with one more for each million bytes and
 LEAST_MEMORY, MEMORY_PER_PIXEL = 2**30, 40  # bytes
 
 
-class Decoder:
-    def __init__(self) -> None:
-        self.process, connection = spawn(__name__, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-        with connection:
-            self.stream = connection.makefile("rwb")
-
-    def ask(self, url: str, pixels: int | None) -> tuple[dict[str, Any], bytes]:
-        content = url.encode()
-        with suppress(ConnectionError, EOFError):
-            write(self.stream, {"pixels": pixels}, content)
-            return read(self.stream)
-        if (status := self.process.wait()) == -signal.SIGPROF:
-            raise SpecdecError("An image takes far too long to read for its size: save it again as PNG or JPEG.")
-        raise RuntimeError(f"The process that read an image ended with status {status}.")
-
-
 class Decoders:
     """Starts a process whenever none is idle. They end with ours. Its methods block, and suit any thread."""
 
     def __init__(self) -> None:
-        self.idle: SimpleQueue[Decoder] = SimpleQueue()
+        self.idle: SimpleQueue[tuple[Popen[bytes], BufferedRWPair]] = SimpleQueue()
 
     def measure(self, url: str) -> int:
         """The pixels in a data URL's image, from the header alone."""
-        return self.ask(url, None)[0]["pixels"]
+        return self.ask(url, pixels=None)[0]["pixels"]
 
     def decode(self, url: str, pixels: int) -> Image.Image:
         answer, content = self.ask(url, pixels)
@@ -56,16 +41,25 @@ class Decoders:
 
     def ask(self, url: str, pixels: int | None) -> tuple[dict[str, Any], bytes]:
         try:
-            decoder = self.idle.get_nowait()
+            process, stream = self.idle.get_nowait()
         except Empty:
-            decoder = Decoder()
-        answer, content = decoder.ask(url, pixels)
-        self.idle.put(decoder)
+            process, connection = spawn(__name__, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+            with connection:
+                stream = connection.makefile("rwb")
+        try:
+            write(stream, {"pixels": pixels}, url.encode())
+            answer, content = read(stream)
+        except (ConnectionError, EOFError):
+            status = process.wait()
+            too_slow = "An image takes far too long to read for its size: save it again as PNG or JPEG."
+            require(status != -signal.SIGPROF, too_slow)
+            raise RuntimeError(f"The process that read an image ended with status {status}.") from None
+        self.idle.put((process, stream))
         require("fault" not in answer, answer.get("fault", ""))
         return answer, content
 
 
-def write(stream: BufferedRWPair, message: dict[str, Any], content: bytes = b"") -> None:
+def write(stream: BufferedRWPair, message: dict[str, Any], content: bytes) -> None:
     stream.writelines([frame(message, len(content)), content])
     stream.flush()
 

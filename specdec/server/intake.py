@@ -85,8 +85,9 @@ class Intake:
     def chat(self, body: ChatBody, images: Iterator[Image]) -> Order:
         with blaming("messages"):
             variables = self.variables(body.chat_template_kwargs)
-            escaped = {name: self.escape(own) if isinstance(own, str) else own for name, own in variables.items()}
-            prompt = self.frontend.encode(Chat([self.rebuilt(m, images) for m in body.messages], variables=escaped))
+            escaped = {name: self.escape(v) if isinstance(v, str) else v for name, v in variables.items()}
+            messages = [self.for_template(message, images) for message in body.messages]
+            prompt = self.frontend.encode(Chat(messages, variables=escaped))
         if body.prediction is not None:
             expected = "".join(part.text for part in body.prediction.content)
             prompt.hint = self.frontend.encode_hint(expected[: self.most_characters])[: self.context]
@@ -99,7 +100,7 @@ class Intake:
             self.check_characters(len(prompt), "prompt")
             with blaming("prompt"):
                 prompts.append(self.frontend.encode(prompt))
-            self.budget(prompts[-1], body.max_tokens, "prompt")  # before time is spent on the rest
+            self.max_tokens_for(prompts[-1], body.max_tokens, "prompt")  # before time is spent on the rest
         return self.order(body, prompts, body.max_tokens, body.logprobs, "prompt")
 
     def check_model(self, name: str | None) -> None:
@@ -113,7 +114,7 @@ class Intake:
             message = f"A prompt of {count:,} characters cannot fit the context of {self.context} tokens: shorten it."
             raise ApiError(400, message, param, TOO_LONG)
 
-    def budget(self, prompt: EncodedPrompt, max_tokens: int | None, param: str) -> int:
+    def max_tokens_for(self, prompt: EncodedPrompt, max_tokens: int | None, param: str) -> int:
         """`max_tokens` is a cap, so one that does not fit is lowered."""
         if (room := self.context - len(prompt.token_ids)) < 1:
             message = f"The context is {self.context} tokens, but the prompt has {len(prompt.token_ids)}: shorten it."
@@ -125,8 +126,8 @@ class Intake:
     ) -> Order:
         # Stop strings are found by the streams here, so the engine gets none, not even the checkpoint's own.
         shared = SamplingParams(top_p=max(body.top_p, SMALLEST_TOP_P), stop=[], **body.model_dump(include=CONTROLS))
-        sized = [replace(shared, max_tokens=self.budget(prompt, max_tokens, param)) for prompt in prompts]
-        params = [[own.for_request(index) for index in range(body.n)] for own in sized]
+        sized = [replace(shared, max_tokens=self.max_tokens_for(prompt, max_tokens, param)) for prompt in prompts]
+        params = [[first.for_request(index) for index in range(body.n)] for first in sized]
         streams = [TextStream(self.frontend, body.stop, prompt, body.skip_special_tokens) for prompt in prompts]
         return Order(body, prompts, params, streams, logprobs)
 
@@ -137,7 +138,7 @@ class Intake:
             require(plain, f"chat_template_kwargs.{name:.80} must be a string, a number, true, false or null.")
         return {name: value for name, value in given.items() if name in self.template}
 
-    def rebuilt(self, message: Message, images: Iterator[Image]) -> dict[str, Any]:
+    def for_template(self, message: Message, images: Iterator[Image]) -> dict[str, Any]:
         role = "system" if message.role == "developer" else message.role
         joins = self.frontend.template is not None and self.frontend.template.takes_parts(role)
         parts: list[dict[str, Any]] = []

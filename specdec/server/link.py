@@ -45,7 +45,7 @@ class EngineLink:
         self.check_alive()
         numbers = [next(self.numbers) for _ in choices]
         message = {"request": request, "logprobs": logprobs}
-        self.hand_over(prompt, message | {"choices": [*zip(numbers, map(vars, params), strict=True)]})
+        self.send_prompt(prompt, message | {"choices": [*zip(numbers, map(vars, params), strict=True)]})
         self.choices.update(zip(numbers, choices))
         self.metrics.prompt_tokens.inc(len(prompt.token_ids))
         try:
@@ -55,18 +55,18 @@ class EngineLink:
                 if number in self.choices:
                     self.retire(number, abort=True)
 
-    def hand_over(self, prompt: EncodedPrompt, message: dict[str, Any]) -> None:
+    def send_prompt(self, prompt: EncodedPrompt, message: dict[str, Any]) -> None:
         """Takes the prompt's tiles from it, since the engine has its copy."""
         stacked = isinstance(prompt.tiles, Tensor)
         tiles = [prompt.tiles] if isinstance(prompt.tiles, Tensor) else prompt.tiles or []
         pixels, shapes = [tile.flatten().numpy().data for tile in tiles], [tile.shape for tile in tiles]
-        own = {"prompt": prompt.token_ids, "hint": prompt.hint, "shapes": shapes, "stacked": stacked}
-        self.writer.write(frame(message | own, sum(map(len, pixels))))
+        fields = {"prompt": prompt.token_ids, "hint": prompt.hint, "shapes": shapes, "stacked": stacked}
+        self.writer.write(frame(message | fields, sum(map(len, pixels))))
         for part in pixels:
             self.writer.write(part)
         prompt.tiles = None
 
-    def retire(self, number: int, abort: bool) -> None:
+    def retire(self, number: int, *, abort: bool) -> None:
         self.metrics.count_choice(self.choices.pop(number))
         if abort and self.alive:
             self.writer.write(frame({"abort": number}))
@@ -74,7 +74,7 @@ class EngineLink:
     async def listen(self, reader: asyncio.StreamReader) -> None:
         try:
             while message := await read_frame(reader):
-                self.deal(message)
+                self.dispatch(message)
         except Exception:
             log.exception("The engine's reports cannot be read")
         log.error("The engine has stopped. Until the server is restarted, it answers with status 503.")
@@ -83,7 +83,7 @@ class EngineLink:
         for choice in self.choices.values():
             choice.fail(engine_died())
 
-    def deal(self, message: dict[str, Any]) -> None:
+    def dispatch(self, message: dict[str, Any]) -> None:
         if "refused" in message:
             if choice := self.choices.get(message["refused"]):
                 choice.fail(ApiError(400, message["reason"]))

@@ -5,19 +5,23 @@ With logprobs a reply can run to hundreds of megabytes, so it is written a fragm
 
 import codecs
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import chain
 from time import time
 from typing import Any
 from uuid import uuid4
 
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
 from specdec.server.choice import Choice
 from specdec.server.intake import Order
 from specdec.server.schema import TextBody
-from specdec.server.spelling import Spelling
 from specdec.server.wire import unpack_logprobs
+from specdec.targets.frontend import Frontend
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for what JSON cannot hold
 
@@ -49,6 +53,34 @@ def fragments(content: object) -> Iterator[bytes]:
         yield b"]"
     else:
         yield encoded(content)
+
+
+class Spelling:
+    """Single tokens as logprobs show them. Their text alone would not do: a token may be part of a character."""
+
+    def __init__(self, frontend: Frontend) -> None:
+        self.tokenizer = frontend.tokenizer
+        self.added = {index: token.content for index, token in self.tokenizer.added_tokens_decoder.items()}
+        decoder = getattr(getattr(self.tokenizer, "backend_tokenizer", None), "decoder", None)
+        self.alphabet = {letter: byte for byte, letter in bytes_to_unicode().items() if "ByteLevel" in repr(decoder)}
+        self.bytes_of = cache(self.spell)
+
+    def spell(self, token: int) -> bytes:
+        if token in self.added:
+            return self.added[token].encode()
+        piece = self.tokenizer.convert_ids_to_tokens(token) or ""  # a head may have more rows than there are tokens
+        if self.alphabet and all(letter in self.alphabet for letter in piece):
+            return bytes(self.alphabet[letter] for letter in piece)
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("\u2581", " ").encode()
+
+    def text_of(self, token: int) -> str:
+        content = self.bytes_of(token)
+        try:
+            return content.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in content)
 
 
 @dataclass
@@ -89,7 +121,7 @@ class Reply(ABC):
             yield from fragments(self.advance(index))
         yield b"]}"
 
-    def news(self) -> Iterator[bytes]:
+    def new_chunks(self) -> Iterator[bytes]:
         """A chunk for each choice that has grown or ended since the last call."""
         for entry in filter(None, map(self.advance, range(len(self.choices)))):
             if self.order.logprobs is None:
@@ -177,7 +209,7 @@ class TextReply(Reply):
             "tokens": (text_of(token) for token, _ in scored),
             "token_logprobs": (max(LOWEST_LOGPROB, value) for _, value, _ in unpacked(scored)),
             "top_logprobs": (
-                {text_of(other): max(LOWEST_LOGPROB, its) for other, its in [*top, (token, value)]}
+                {text_of(other): max(LOWEST_LOGPROB, logprob) for other, logprob in [*top, (token, value)]}
                 for token, value, top in unpacked(scored)
             ),
             "text_offset": iter(offsets),

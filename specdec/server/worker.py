@@ -76,7 +76,7 @@ class Channel:
 
 
 @dataclass(eq=False)
-class Held:
+class Pending:
     """A choice that the engine has not been given yet."""
 
     choice: int
@@ -100,22 +100,22 @@ class Worker:
     def __init__(self, engine: Engine, channel: Channel) -> None:
         self.engine, self.channel, self.scheduler = engine, channel, engine._scheduler
         self.running: dict[int, Running] = {}  # by choice
-        self.held: dict[int, deque[Held]] = {}  # by request, the one that has waited longest first
+        self.pending: dict[int, deque[Pending]] = {}  # by request, the one that has waited longest first
 
     def run(self) -> NoReturn:
         engine, inbox, reported = self.engine, self.channel.inbox, 0.0
         while True:
-            if not engine.busy and not self.held:
-                self.obey(*inbox.get())
+            if not engine.busy and not self.pending:
+                self.handle(*inbox.get())
             while not inbox.empty():
-                self.obey(*inbox.get())
-            self.feed()
+                self.handle(*inbox.get())
+            self.admit()
             urgent = any(output.finish_reason or not output.step_lengths for output in engine.step())
             if urgent or not engine.busy or perf_counter() - reported > SECONDS_BETWEEN_REPORTS:
                 self.report()
                 reported = perf_counter()
 
-    def obey(self, message: dict[str, Any], pixels: Tensor | None) -> None:
+    def handle(self, message: dict[str, Any], pixels: Tensor | None) -> None:
         if "abort" in message:
             self.abort(message["abort"])
             return
@@ -124,64 +124,64 @@ class Worker:
             shapes = message["shapes"]
             tiles = [part.view(shape) for part, shape in zip(pixels.split([*map(prod, shapes)]), shapes)]
             prompt.tiles = tiles[0] if message["stacked"] else tiles
-        self.held.setdefault(message["request"], deque()).extend(
-            Held(choice, prompt, SamplingParams(**params), message["logprobs"]) for choice, params in message["choices"]
-        )
+        queue = self.pending.setdefault(message["request"], deque())
+        for choice, params in message["choices"]:
+            queue.append(Pending(choice, prompt, SamplingParams(**params), message["logprobs"]))
 
     def abort(self, choice: int) -> None:
         """It may have just ended by itself."""
         if running := self.running.pop(choice, None):
             self.engine.abort(running.output)
             return
-        for request, queue in self.held.items():
-            if found := next((held for held in queue if held.choice == choice), None):
+        for request, queue in self.pending.items():
+            if found := next((pending for pending in queue if pending.choice == choice), None):
                 queue.remove(found)
                 if not queue:
-                    del self.held[request]
+                    del self.pending[request]
                 return
 
-    def feed(self) -> None:
+    def admit(self) -> None:
         """Each request has one choice in the engine's queue or batch. Its others take turns at the room to spare."""
-        if not self.held:
+        if not self.pending:
             return
         served = {running.request for running in self.running.values()}
-        for request in [request for request in self.held if request not in served]:
+        for request in [request for request in self.pending if request not in served]:
             self.start_next(request)
-        while self.held and self.can_spare(self.held[request := next(iter(self.held))][0]):
+        while self.pending and self.can_spare(self.pending[request := next(iter(self.pending))][0]):
             self.start_next(request)
 
-    def can_spare(self, held: Held) -> bool:
+    def can_spare(self, pending: Pending) -> bool:
         """Whether it would start at once, and leave a newcomer a slot and at most a step or two of prompts ahead."""
         slots = self.engine.max_batch
         if len(self.running) >= (slots - 1 if slots > 2 else slots):
             return False
-        unread = [running for running in self.running.values() if not running.output.token_ids]
-        if sum(len(running.output.prompt_token_ids) for running in unread) >= self.scheduler.prefill_tokens:
+        prefilling = [running for running in self.running.values() if not running.output.token_ids]
+        if sum(len(running.output.prompt_token_ids) for running in prefilling) >= self.scheduler.prefill_tokens:
             return False
-        promised = sum(running.pages for running in unread if running.output.slot < 0)
-        return promised + self.pages_for(held) <= len(self.scheduler.pool.free)
+        reserved = sum(running.pages for running in prefilling if running.output.slot < 0)
+        return reserved + self.pages_for(pending) <= len(self.scheduler.pool.free)
 
-    def pages_for(self, held: Held) -> int:
-        tokens = len(held.prompt.token_ids) + held.params.max_tokens + self.scheduler.width
+    def pages_for(self, pending: Pending) -> int:
+        tokens = len(pending.prompt.token_ids) + pending.params.max_tokens + self.scheduler.width
         return ceil(tokens / self.scheduler.pool.page_size)
 
     def start_next(self, request: int) -> None:
-        queue = self.held.pop(request)
-        held = queue.popleft()
+        queue = self.pending.pop(request)
+        pending = queue.popleft()
         if queue:
-            self.held[request] = queue
+            self.pending[request] = queue
         try:
-            output = self.engine.add(held.prompt, held.params, logprobs=held.logprobs)
-            self.running[held.choice] = Running(request, self.pages_for(held), output)
+            output = self.engine.add(pending.prompt, pending.params, logprobs=pending.logprobs)
+            self.running[pending.choice] = Running(request, self.pages_for(pending), output)
         except SpecdecError as error:
-            self.channel.outbox.put(frame({"refused": held.choice, "reason": str(error)}))
+            self.channel.outbox.put(frame({"refused": pending.choice, "reason": str(error)}))
 
     def report(self) -> None:
         updates = []
         for choice, running in list(self.running.items()):
             output, tokens, steps = running.output, running.tokens_sent, running.steps_sent
             if len(output.token_ids) > tokens:
-                logprobs = [pack_logprobs(*own) for own in output.logprobs]
+                logprobs = [pack_logprobs(*entry) for entry in output.logprobs]
                 output.logprobs.clear()
                 fresh = output.token_ids[tokens:], output.step_lengths[steps:], logprobs
                 updates.append(Update(choice, *fresh, output.finish_reason, output.step_drafts[steps:]))
@@ -191,7 +191,7 @@ class Worker:
         self.channel.outbox.put(frame({"updates": updates, "occupancy": self.occupancy()}))
 
     def occupancy(self) -> Occupancy:
-        waiting = len(self.scheduler.waiting) + sum(map(len, self.held.values()))
+        waiting = len(self.scheduler.waiting) + sum(map(len, self.pending.values()))
         return Occupancy(waiting, len(self.scheduler.free_slots), len(self.scheduler.pool.free))
 
     def capacity(self) -> Capacity:

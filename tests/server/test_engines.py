@@ -34,7 +34,7 @@ def worker_of(*keys):
 def ask(worker, request, prompt, choices, max_tokens):
     params = vars(SamplingParams(max_tokens=max_tokens, ignore_eos=True))
     own = {"prompt": prompt, "hint": [], "logprobs": None, "choices": [(choice, params) for choice in choices]}
-    worker.obey(own | {"request": request}, None)
+    worker.handle(own | {"request": request}, None)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_the_draft_is_chosen_automatically_for_every_kind_of_target(tmp_path, ki
     keys = keys.format(target=target, drafter=save_drafter(tmp_path / "drafter", target))
     worker = worker_of(f"target.path={target}", "target.dtype=float64", *keys.split())
     ask(worker, 0, [5, 6, 7], [0], max_tokens=8)
-    worker.feed()
+    worker.admit()
     while worker.engine.busy:
         worker.engine.step()
     worker.report()
@@ -64,10 +64,10 @@ def test_the_draft_is_chosen_automatically_for_every_kind_of_target(tmp_path, ki
 def test_long_prompts_of_one_request_do_not_pile_up_before_a_newcomer(tmp_path):
     worker = worker_of(f"target.path={TARGETS['dense'](tmp_path)}", "engine.prefill_tokens=100")
     ask(worker, 0, [5] * 100, range(20), max_tokens=20)
-    worker.feed()
+    worker.admit()
     ask(worker, 1, [5], [20], max_tokens=1)
-    worker.feed()
+    worker.admit()
     assert list(worker.running) == [0, 20] and worker.occupancy().waiting == 21
     for choice in range(20):
-        worker.obey({"abort": choice}, None)
-    assert list(worker.running) == [20] and not worker.held
+        worker.handle({"abort": choice}, None)
+    assert list(worker.running) == [20] and not worker.pending

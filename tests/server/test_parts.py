@@ -16,8 +16,8 @@ from specdec.engine.text import TextStream
 from specdec.server.choice import Choice
 from specdec.server.escaping import Escaper
 from specdec.server.intake import Intake
+from specdec.server.replies import Spelling
 from specdec.server.schema import ChatBody
-from specdec.server.spelling import Spelling
 from specdec.server.wire import Update
 from specdec.targets.config import read_target_config
 from specdec.targets.frontend import Frontend

@@ -17,7 +17,7 @@ from starlette.requests import ClientDisconnect
 from tiny import save_target
 
 from specdec import SpecdecError
-from specdec.server import delivery
+from specdec.server import completions
 from specdec.server.app import build_app
 from specdec.server.decoders import Decoders
 from specdec.server.faults import ApiError
@@ -126,20 +126,20 @@ def test_a_long_reply_is_made_as_it_is_sent_with_other_work_in_between():
 
     async def scenario():
         reply = fragments({"choices": [{"content": entries(), "none": {}, "empty": iter(())}, None]})
-        await delivery.Delivery(send, False, Room(1, 1), asyncio.Future()).write(reply, last=True)
+        await completions.Delivery(send, Room(1, 1), asyncio.Future(), is_stream=False).write(reply, last=True)
 
     asyncio.run(scenario())
     assert b"".join(sent) == encoded({"choices": [{"content": [*entries()], "none": {}, "empty": []}, None]})
-    assert max(map(len, sent)) < 2 * delivery.PIECE_BYTES
+    assert max(map(len, sent)) < 2 * completions.PIECE_BYTES
     assert set(turns[1::2]) == {"other"} and max(np.diff([0, *turns[::2]])) < 100
 
 
 def test_a_client_that_stops_reading_is_cut_off_only_when_others_are_refused(monkeypatch):
-    monkeypatch.setattr(delivery, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(completions, "PATIENCE_SECONDS", 0.01)
 
     async def scenario():
         room = Room(places=0, body_bytes=0)
-        stalled = delivery.Delivery(lambda _: asyncio.Future(), True, room, asyncio.Future())
+        stalled = completions.Delivery(lambda _: asyncio.Future(), room, asyncio.Future(), is_stream=True)
         writing = asyncio.create_task(stalled.write([b"a"]))
         await asyncio.sleep(0.05)
         assert not writing.done()
@@ -186,7 +186,7 @@ def test_an_unread_reply_takes_little_memory_and_keeps_its_places(tmp_path, stre
         updates = [Update(number, ids, [1] * 19, [packed] * 20, "length") for number in link.choices]
         report = json.dumps({"updates": updates, "occupancy": (0, 8, 64)})
         tracemalloc.start()
-        link.deal(json.loads(report))
+        link.dispatch(json.loads(report))
         await asyncio.sleep(0.05)
         size, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
@@ -195,7 +195,7 @@ def test_an_unread_reply_takes_little_memory_and_keeps_its_places(tmp_path, stre
         return await unread
 
     status, pieces = asyncio.run(scenario())
-    assert status == 200 and max(map(len, pieces)) < 2 * delivery.PIECE_BYTES
+    assert status == 200 and max(map(len, pieces)) < 2 * completions.PIECE_BYTES
     documents = [event[6:] for event in b"".join(pieces).split(b"\n\n")[128:-2]] if stream else [b"".join(pieces)]
     choices = [choice for document in documents for choice in json.loads(document)["choices"]]
     assert [(choice["index"], len(choice["logprobs"]["content"])) for choice in choices] == [
