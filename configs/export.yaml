@@ -4,7 +4,7 @@ defaults:
   - experiment: null
 
 export:
-  layout: dflash  # that of the DFlash authors, or speculators
+  layout: null  # speculators, or the method's own, which null means: dflash for DFlash, and flat for the others
   check: false  # only check the drafter as it is, and write nothing
   measure: true  # measure acceptance for the model card
 

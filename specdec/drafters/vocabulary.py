@@ -10,7 +10,7 @@ from torch import Tensor
 from specdec.errors import require
 from specdec.storage.files import check_version, read_json, write_json
 
-FILE = "draft_vocabulary.json"
+VOCABULARY_FILE = "draft_vocabulary.json"
 FORMAT_VERSION = 1
 # Matrix kernels are several times slower on a head of odd size.
 VOCABULARY_MULTIPLE = 64
@@ -70,7 +70,7 @@ class Softmax:
 
 
 def read_vocabulary(folder: Path, size: int) -> list[int] | None:
-    if not (path := folder / FILE).exists():
+    if not (path := folder / VOCABULARY_FILE).exists():
         return None
     content = read_json(path)
     check_version(content, FORMAT_VERSION, path)
@@ -82,6 +82,6 @@ def read_vocabulary(folder: Path, size: int) -> list[int] | None:
 
 def write_vocabulary(folder: Path, ids: list[int] | None) -> None:
     if ids is None:
-        (folder / FILE).unlink(missing_ok=True)
+        (folder / VOCABULARY_FILE).unlink(missing_ok=True)
     else:
-        write_json(folder / FILE, {"format_version": FORMAT_VERSION, "token_ids": ids})
+        write_json(folder / VOCABULARY_FILE, {"format_version": FORMAT_VERSION, "token_ids": ids})

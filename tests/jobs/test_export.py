@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 
 from specdec import Engine, SamplingParams, SpecdecError
 from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
-from specdec.drafters.dflash.portability import find_faults, portable
+from specdec.targets.config import read_target_config
 
 AUTHORS = {"dflash": dflash.model.DFlashDraftModel, "dflash2": dflash.model.DFlash2DraftModel}
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 64}
@@ -157,11 +157,12 @@ def test_the_check_finds_each_trap_and_an_export_mends_it(tmp_path, monkeypatch,
     else:
         tensors = load_file("mine/model.safetensors").items()
         save_file({k.replace("book", "book.weight"): v.clone() for k, v in tensors}, "mine/model.safetensors")
-    checkpoint = DFlashCheckpoint.read("mine")
-    [fault] = find_faults(Path("mine"), checkpoint)
+    checkpoint, target = DFlashCheckpoint.read("mine"), read_target_config(small_target)
+    [fault] = checkpoint.faults(Path("mine"), target)
     assert words in fault
-    portable(checkpoint, 3).save(Path("mended"))
-    assert not list(find_faults(Path("mended"), DFlashCheckpoint.read("mended")))
+    export = checkpoint.export("dflash", target, None)
+    checkpoint.write(Path("mended"), export.config, export.tensors)
+    assert not list(DFlashCheckpoint.read("mended").faults(Path("mended"), target))
 
 
 def test_the_check_writes_nothing_and_fails_on_a_fault(command, small_target):

@@ -15,9 +15,8 @@ from transformers import AutoConfig
 from specdec import SpecdecError
 from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
 from specdec.drafters.dflash.config import FULL, SLIDING, DFlashConfig
-from specdec.drafters.dflash.launch_lines import launch_lines
-from specdec.drafters.dflash.portability import find_faults
 from specdec.drafters.dflash.speculators import to_authors_json, to_speculators_json
+from specdec.export.launch_lines import launch_lines
 from specdec.targets.config import read_target_config
 
 WINDOWED = {"sliding_window": 64, "use_sliding_window": True}
@@ -42,7 +41,12 @@ def masks(config):
 def faults(folder, plain, raw):
     plain.save(folder)
     (folder / "config.json").write_text(json.dumps(raw))
-    return " ".join(find_faults(folder, DFlashCheckpoint.read(folder)))
+    return " ".join(DFlashCheckpoint.read(folder).faults(folder, None))
+
+
+def launches(plain, config, target, layout):
+    export = replace(plain, config=config).export(layout, target, None)
+    return launch_lines(export, config.block_size - 1, target, "T", "D")
 
 
 @pytest.mark.parametrize("is_causal", [None, False, True])
@@ -57,7 +61,7 @@ def test_every_reader_gets_the_masks_that_were_trained(plain, small_target, tmp_
     raw = json.loads(json.dumps(to_speculators_json(config, target)))
     assert masks(DFlashConfig.from_json(to_authors_json(raw, "it"), "it")) == masks(config)
     in_vllm = [not raw["sliding_window_non_causal"]] * 2
-    notes, lines = launch_lines(config, target, "speculators", "T", "D")
+    notes, lines = launches(plain, config, target, "speculators")
     if len(set(trained)) == 1:
         assert in_vllm == trained and lines == ["vllm serve D"] and not faults(tmp_path, plain, raw)
         if FULL in kinds and SLIDING not in kinds:
@@ -140,7 +144,7 @@ def test_masks_that_differ_and_a_trained_mask_embedding_are_refused(plain, tmp_p
 )
 def test_only_lines_that_can_work_are_given(plain, small_target, family, changes, vllm, sglang, words):
     target = replace(read_target_config(small_target), source=AutoConfig.for_model(family))
-    notes, lines = launch_lines(replace(plain.config, **changes), target, "dflash", "T", "D")
+    notes, lines = launches(plain, replace(plain.config, **changes), target, "dflash")
     found = {line[0]: line for line in map(shlex.split, lines)}
     assert ("vllm" in found, "python" in found) == (vllm is not None, sglang)
     assert ("--model-impl transformers" in " ".join(lines)) == (vllm == "transformers")
@@ -173,5 +177,5 @@ def test_an_export_has_the_targets_type_and_keeps_unknown_keys(command, plain):
 
 def test_a_target_with_an_adapter_gets_no_line(plain, small_target):
     target = replace(read_target_config(small_target), adapter=Path("adapter"))
-    notes, lines = launch_lines(plain.config, target, "dflash", "T", "D")
+    notes, lines = launches(plain, plain.config, target, "dflash")
     assert not lines and "Merge it" in notes[0]

@@ -7,12 +7,14 @@ from typing import Any, Self
 
 from torch import nn
 
-from specdec.drafters.checkpoint import Checkpoint, read_weights
+from specdec.drafters.checkpoint import read_weights
 from specdec.drafters.dflash.config import DFlashConfig
 from specdec.drafters.dflash.drafter import DFlashDrafter
 from specdec.drafters.dflash.model import DFlash
-from specdec.drafters.dflash.speculators import is_speculators, take_vocabulary, to_authors_json
+from specdec.drafters.dflash.portability import PortableDFlash
+from specdec.drafters.dflash.speculators import to_authors_json
 from specdec.drafters.folders import MASK_EMBEDDING_FILE, drafter_folder
+from specdec.drafters.speculators import is_speculators, take_vocabulary
 from specdec.drafters.vocabulary import read_vocabulary
 from specdec.errors import require
 from specdec.layers.fusion import load_weights
@@ -21,10 +23,8 @@ from specdec.storage.files import read_json
 log = logging.getLogger(__name__)
 
 
-class DFlashCheckpoint(Checkpoint):
+class DFlashCheckpoint(PortableDFlash):
     """Its tensors have the authors' names."""
-
-    config: DFlashConfig
 
     def own_model(self) -> DFlash:
         return DFlash(self.config)

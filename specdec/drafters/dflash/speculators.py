@@ -3,20 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from specdec.drafters.dflash.config import DFLASH2_KEYS, FULL, SCALE_KEYS, DFlashConfig
 from specdec.drafters.dflash.foreign_keys import refuse_unsupported
+from specdec.drafters.speculators import speculators_header
 from specdec.errors import require
 from specdec.targets.config import TargetConfig
 
-VERSION = "0.9.0"
 OWN_KEYS = ("architectures", "dflash_config", "num_target_layers", "is_causal")
-
-
-def is_speculators(raw: dict[str, Any]) -> bool:
-    return "speculators_config" in raw or "speculators_model_type" in raw
 
 
 def to_authors_json(raw: dict[str, Any], name: str | Path) -> dict[str, Any]:
@@ -41,16 +34,6 @@ def to_authors_json(raw: dict[str, Any], name: str | Path) -> dict[str, Any]:
     }
 
 
-def take_vocabulary(tensors: dict[str, Tensor], size: int, name: str | Path) -> list[int] | None:
-    """Removes the two maps. `d2t` holds each draft token's distance to the target's."""
-    offsets, _ = tensors.pop("d2t", None), tensors.pop("t2d", None)
-    if offsets is None:
-        return None
-    ids = (offsets.flatten().long() + torch.arange(offsets.numel())).tolist()
-    require(ids and min(ids) >= 0 and max(ids) < size, f"{name} has a d2t that leads outside its vocabulary: mend it.")
-    return ids
-
-
 def check_expressible(config: DFlashConfig, name: object) -> None:
     fix = "which the speculators layout cannot hold: use export.layout=dflash."
     require(not (config.is_causal and FULL in config.layer_types), f"{name} has causal full layers, {fix}")
@@ -61,20 +44,9 @@ def check_expressible(config: DFlashConfig, name: object) -> None:
 
 def to_speculators_json(config: DFlashConfig, target: TargetConfig) -> dict[str, Any]:
     authors, kind = config.to_json(), "dflash2" if config.is_dflash2 else "dflash"
-    is_folder = Path(target.name).expanduser().is_dir()
     return {
         "architectures": authors["architectures"],
-        "speculators_model_type": kind,
-        "speculators_version": VERSION,
-        "speculators_config": {
-            "algorithm": kind,
-            "default_proposal_method": "greedy",
-            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": config.block_size - 1}],
-            "verifier": {
-                "name_or_path": str(target.folder.absolute()) if is_folder else target.name,
-                "architectures": target.source.architectures or [],
-            },
-        },
+        **speculators_header(kind, config.block_size - 1, target),
         "transformer_layer_config": {key: value for key, value in authors.items() if key not in OWN_KEYS},
         "aux_hidden_state_layer_ids": [layer + 1 for layer in config.target_layer_ids],
         "block_size": config.slots,

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 import torch
 from transformers import AutoModelForCausalLM
 
-from specdec.drafters.dflash.config import DFlashConfig
+from specdec.drafters.exportable import Export
+from specdec.drafters.speculators import is_speculators
 from specdec.targets.config import TargetConfig
 
-# The model types whose class in that engine hands hidden states to a DFlash drafter.
+# The model types whose class in that engine hands hidden states to a drafter.
 IN_BOTH = {"llama", "mistral", "ministral3", "phi3", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_text", "gpt_oss"}
 IN_BOTH |= {"deepseek_v2", "deepseek_v3", "laguna", "mellum"}
 IN_VLLM, IN_SGLANG = IN_BOTH | {"qwen2"}, IN_BOTH | {"glm4_moe_lite"}
@@ -27,35 +28,31 @@ class Launch:
 
 
 def launch_lines(
-    config: DFlashConfig, target: TargetConfig, layout: str, target_name: str, drafter_name: str
+    export: Export, drafts: int, target: TargetConfig, target_name: str, drafter_name: str
 ) -> tuple[list[str], list[str]]:
     """The notes to read first, and the lines."""
     if target.adapter is not None:
         return ["No line for vLLM or SGLang: the target has an adapter. Merge it with peft, and export for that."], []
-    launches = [engine(config, target, layout, target_name, drafter_name) for engine in (vllm, sglang)]
+    launches = [engine(export, drafts, target, target_name, drafter_name) for engine in (vllm, sglang)]
     return [one.note for one in launches if one.note], [shlex.join(one.line) for one in launches if one.line]
 
 
-def vllm(config: DFlashConfig, target: TargetConfig, layout: str, target_name: str, drafter_name: str) -> Launch:
+def vllm(export: Export, drafts: int, target: TargetConfig, target_name: str, drafter_name: str) -> Launch:
     kind = target.source.model_type
-    if layout == "speculators" and config.common_causality is None:
-        return Launch(None, "No line for vLLM: in this layout it gives all layers one mask. Use export.layout=dflash.")
-    if config.input_embedding_scale not in (None, 1) and not config.is_dflash2:
-        return Launch(None, "No line for vLLM: it ignores a DFlash drafter's input_embedding_scale.")
+    if export.no_vllm:
+        return Launch(None, f"No line for vLLM: {export.no_vllm}")
     if kind not in IN_VLLM and (obstacle := obstacle_to_transformers_backend(target)):
         return Launch(None, f"No line for vLLM: it is not known to draft for {kind}, {obstacle}.")
 
     backend = [] if kind in IN_VLLM else ["--model-impl", "transformers"]
-    if layout == "speculators":  # its config names the target and the number of drafts
+    if is_speculators(export.config):  # it names the target and the number of drafts
         line = ["vllm", "serve", drafter_name, *backend]
     else:
-        drafts = {"method": "dflash", "model": drafter_name, "num_speculative_tokens": config.block_size - 1}
-        line = ["vllm", "serve", target_name, *backend, "--speculative-config", json.dumps(drafts)]
-    if config.is_dflash2:
-        return Launch(line, "vLLM's line is for 0.35: 0.26 has no DFlash2, so for that one train drafter=dflash.")
-    if backend or kind == "qwen3_5_text":
+        speculative = {"method": export.method, "model": drafter_name, "num_speculative_tokens": drafts}
+        line = ["vllm", "serve", target_name, *backend, "--speculative-config", json.dumps(speculative)]
+    if not export.vllm_note and (backend or kind == "qwen3_5_text"):
         return Launch(line, f"vLLM's line is for 0.35: 0.26 is not known to draft for {kind}.")
-    return Launch(line)
+    return Launch(line, export.vllm_note)
 
 
 def obstacle_to_transformers_backend(target: TargetConfig) -> str | None:
@@ -74,17 +71,15 @@ def obstacle_to_transformers_backend(target: TargetConfig) -> str | None:
     return None
 
 
-def sglang(config: DFlashConfig, target: TargetConfig, layout: str, target_name: str, drafter_name: str) -> Launch:
+def sglang(export: Export, drafts: int, target: TargetConfig, target_name: str, drafter_name: str) -> Launch:
     kind = target.source.model_type
     if kind not in IN_SGLANG:
         return Launch(None, f"No line for SGLang: it is not known to give a drafter the hidden states of {kind}.")
-    if layout == "speculators":
-        return Launch(None, "No line for SGLang: it does not read this layout. Use export.layout=dflash.")
-    if config.input_embedding_scale not in (None, 1):
-        return Launch(None, "No line for SGLang: it ignores the drafter's input_embedding_scale.")
-    if target.layers - 1 in config.target_layer_ids:
+    if export.no_sglang:
+        return Launch(None, f"No line for SGLang: {export.no_sglang}")
+    if target.layers - 1 in export.feature_layers:
         return Launch(None, "No line for SGLang: it does not give a drafter the target's last layer.")
-    line = ["python", "-m", "sglang.launch_server", "--model-path", target_name, "--speculative-algorithm", "DFLASH"]
+    line = ["python", "-m", "sglang.launch_server", "--model-path", target_name]
+    line += ["--speculative-algorithm", export.method.upper(), "--speculative-draft-model-path", drafter_name]
     # vLLM counts the drafts, and SGLang the anchor too.
-    line += ["--speculative-draft-model-path", drafter_name, "--speculative-num-draft-tokens", str(config.block_size)]
-    return Launch(line)
+    return Launch([*line, *export.sglang_flags, "--speculative-num-draft-tokens", str(drafts + 1)])

@@ -4,24 +4,24 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from specdec.drafters.dflash.config import DFlashConfig
-from specdec.drafters.dflash.launch_lines import launch_lines
+from specdec.drafters.exportable import Export
+from specdec.export.launch_lines import launch_lines
 from specdec.targets.config import TargetConfig
 
 
-def model_card(config: DFlashConfig, target_config: TargetConfig, record: dict[str, Any]) -> str:
+def model_card(export: Export, drafts: int, target_config: TargetConfig, record: dict[str, Any]) -> str:
     """`record` is the content of export.json."""
-    target, kind = record["target"], "DFlash2" if config.is_dflash2 else "DFlash"
+    target = record["target"]
     base = [] if Path(target).expanduser().is_dir() else [f"base_model: {target}"]
-    notes, launches = launch_lines(config, target_config, record["layout"], target, "DRAFTER")
+    notes, launches = launch_lines(export, drafts, target_config, target, "DRAFTER")
     lines = [
-        *["---", *base, f"tags: [speculative-decoding, {kind.lower()}]", "---", ""],
-        f"# {kind} drafter for {Path(target).name}",
+        *["---", *base, f"tags: [speculative-decoding, {export.title.lower()}]", "---", ""],
+        f"# {export.title} drafter for {Path(target).name}",
         "",
-        f"It drafts {config.block_size - 1} tokens at a time for `{target}`, whose embeddings and head it uses. "
-        f"Layers: {len(config.layer_types)}. Target layers read, from 0: {list(config.target_layer_ids)}. "
+        f"It drafts {drafts} tokens at a time for `{target}`, whose {export.borrows} it uses. "
+        f"Layers: {export.layers}. Target layers read, from 0: {list(export.feature_layers)}. "
         f"Checkpoint layout: `{record['layout']}`.",
-        *["", "## Acceptance", "", *acceptance_lines(record["measured"]), "", "## Use", ""],
+        *["", "## Acceptance", "", *acceptance_lines(export, record["measured"]), "", "## Use", ""],
         "Put this folder or its hub id for `DRAFTER`. The export wrote these lines and did not run them.",
         "",
         "```sh",
@@ -36,14 +36,15 @@ def model_card(config: DFlashConfig, target_config: TargetConfig, record: dict[s
     return "\n".join(lines) + "\n"
 
 
-def acceptance_lines(measured: dict[str, Any] | None) -> list[str]:
+def acceptance_lines(export: Export, measured: dict[str, Any] | None) -> list[str]:
     if measured is None:
         return ["Not measured."]
     (low, high), sampling = measured["acceptance_interval"], measured["sampling"]
     unseen = "that it was not trained on" if measured["held_out"] else "that it may have been trained on"
     loops = "all, and they are counted" if measured["loops"] == measured["prompts"] else measured["loops"]
+    head = "the target's full head" if "head" in export.borrows else "the drafter's own head"
     return [
-        "Measured on these files by specdec's engine, with the target's full head. "
+        f"Measured on these files by specdec's engine, with {head}. "
         "Acceptance length is tokens per verify step, the target's own included.",
         "",
         "| | |",
