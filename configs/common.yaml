@@ -39,7 +39,7 @@ train:
   warmup: 0.04  # the share of the steps over which the rate rises
   cooldown: 0.8  # and that over which it falls to nothing
   clip: 1.0
-  loss: auto  # cross_entropy, kl, total_variation or lk_hybrid; auto is kl for text on a GPU, else cross_entropy
+  loss: auto  # cross_entropy, kl, total_variation, lk_hybrid or file.py:function; auto: kl for text on a GPU
   slot_weights: auto  # decay or dpace; auto is dpace for text on a GPU, and otherwise decay
   decay_gamma: null  # slot k weighs exp(-(k - 1) / gamma); null: 4, 5 and 7 for blocks of 8, 10 and 16
   selector_weight: 1.0  # of the selector's loss

@@ -5,7 +5,13 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from specdec.api import evaluate, run, train
+    from specdec.drafters.checkpoint import Checkpoint
+    from specdec.drafters.dflash.drafter import DFlashDrafter
+    from specdec.drafters.dflash.method import DFlash2Method, DFlashMethod
+    from specdec.drafters.dflash.model import DFlashModel
     from specdec.drafters.interface import Drafter, DraftInput, Proposal
+    from specdec.drafters.trainable import Method, TrainingBatch
+    from specdec.drafters.trained import TrainedDrafter
     from specdec.engine.engine import Engine
     from specdec.engine.output import Output
     from specdec.errors import SpecdecError
@@ -15,10 +21,20 @@ if TYPE_CHECKING:
 
 __all__ = ["Chat", "DraftInput", "Drafter", "Engine", "Output", "Proposal", "SamplingParams", "SpecdecError"]
 __all__ += ["DraftTree", "evaluate", "run", "train"]
+__all__ += ["Checkpoint", "Method", "TrainedDrafter", "TrainingBatch"]
+__all__ += ["DFlash2Method", "DFlashDrafter", "DFlashMethod", "DFlashModel"]
 
 # Imported on first use, so that `specdec --help` does not wait for torch.
 _HOMES = {
     "Chat": "targets.messages",
+    "Checkpoint": "drafters.checkpoint",
+    "DFlash2Method": "drafters.dflash.method",
+    "DFlashMethod": "drafters.dflash.method",
+    "DFlashDrafter": "drafters.dflash.drafter",
+    "DFlashModel": "drafters.dflash.model",
+    "Method": "drafters.trainable",
+    "TrainedDrafter": "drafters.trained",
+    "TrainingBatch": "drafters.trainable",
     "Drafter": "drafters.interface",
     "DraftInput": "drafters.interface",
     "DraftTree": "ops.tree",

@@ -2,7 +2,7 @@ kind: dflash2
 path: null  # a trained drafter's folder or hub id, to use or to train further
 full_head: false  # draft from every token, and not only from those that training saw
 block_size: ${if_new:${by_device:8,16}}  # in training: the anchor and the drafts; the drafter at `path` keeps its own
-code: null  # for drafter=custom: file.py:Class or package.module:Class
+code: null  # your own Method, or Drafter with drafter=custom: file.py:Class or package.module:Class
 options: {}  # and the arguments of that class
 
 # The architecture of a new drafter

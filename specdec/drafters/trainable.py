@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from specdec.drafters.checkpoint import Checkpoint, MethodConfig, host_copies
@@ -156,7 +157,8 @@ class Method(ABC):
     def features(self, batch: TrainingBatch, rows: Tensor | slice = slice(None)) -> Tensor:
         """[rows, layers * H] in float32, as `Drafter.observe` gets them."""
         count = len(self.feature_layers)
-        return (batch.features[:, :count].float() * batch.scales[:, :count])[rows].flatten(-2)
+        features = (batch.features[:, :count].float() * batch.scales[:, :count])[rows].flatten(-2)
+        return F.dropout(features, self.setup.settings.feature_dropout)
 
     def target_states(self, batch: TrainingBatch) -> Tensor:
         """[A, T - 1, H]: the target's final states from which it chose each of the batch's labels."""

@@ -91,3 +91,6 @@ class DFlash(nn.Module):
         if cap := self.config.final_logit_softcapping:
             logits = torch.tanh(logits / cap) * cap
         return logits
+
+
+DFlashModel = DFlash

@@ -1,0 +1,261 @@
+"""Users' own trainable methods and losses, as docs/new-method.md writes them."""
+
+import json
+import os
+import re
+import shlex
+import socket
+import subprocess
+import sys
+import time
+import zipfile
+from pathlib import Path
+from signal import SIGKILL, SIGTERM
+
+import pytest
+import torch
+from runs import curve, signalled, weights
+
+from specdec import Engine, SamplingParams, SpecdecError
+from specdec.drafters.code import find_code
+
+CHECKOUT = Path(__file__).parents[2]
+PAGE = (CHECKOUT / "docs/new-method.md").read_text()
+FILES = dict(re.findall(r"`(\w+\.py)`:\n\n```python\n(.*?)```", PAGE, re.DOTALL))
+MEDUSA = ["drafter.code=medusa.py:Medusa", "drafter.block_size=4", "+drafter.options.width=64"]
+SMALL_DFLASH = ["drafter.layers=1", "drafter.selector_rank=8"]
+
+VARIANTS = '''
+from torch import nn
+
+from medusa import Heads, Medusa
+from specdec import Checkpoint, DFlash2Method, DFlashDrafter, Method, Proposal
+
+
+class Noisy(Medusa):
+    """It has dropout, a running mean and a table."""
+
+    def model(self):
+        model = super().model()
+        model.trunk = nn.Sequential(model.trunk, nn.BatchNorm1d(self.width), nn.Dropout(0.3))
+        model.table = nn.Embedding(self.target.vocab_size, 4)
+        return model
+
+    def loss(self, model, batch):
+        return super().loss(model, batch)["loss"] + model.table(batch.labels).square().mean()
+
+
+class Renamed(Checkpoint):
+    def save(self, folder):
+        super().save(folder)
+        (folder / "mine.txt").write_text("mine")
+
+    @classmethod
+    def read(cls, folder):
+        print("Read by Renamed")
+        return super().read(folder)
+
+
+class OwnFiles(Medusa):
+    checkpoint_class = Renamed
+
+
+class Halved(DFlash2Method):
+    def loss(self, model, batch):
+        return super().loss(model, batch)["loss"] / 2
+
+
+class OneDraft(DFlash2Method):
+    class Short(DFlashDrafter):
+        def propose(self, request):
+            return Proposal(super().propose(request).tokens[:, :1])
+
+    def drafter(self, checkpoint):
+        return self.Short(checkpoint)
+
+
+class Unfinished(Method):
+    def model(self):
+        return nn.Linear(1, 1)
+
+
+class Unused(Medusa):
+    def model(self):
+        model = super().model()
+        model.spare = nn.Linear(2, 2)
+        return model
+
+
+class NoScalar(Medusa):
+    def loss(self, model, batch):
+        return {"loss": model.trunk.weight}
+
+
+class Distilled(Medusa):
+    def loss(self, model, batch):
+        return self.target_states(batch).sum()
+
+    feature_layers = (0,)
+
+
+class TooDeep(Medusa):
+    feature_layers = (99,)
+
+
+def total(log_q, log_p, labels):
+    return log_q.sum()
+
+
+def plain_kl(log_q, log_p, labels):
+    return (log_p.exp() * (log_p - log_q)).sum(-1)
+
+
+def plain_cross_entropy(log_q, log_p, labels):
+    return -log_q.gather(1, labels[:, None])[:, 0]
+'''
+
+
+@pytest.fixture
+def command(command, monkeypatch):
+    for name, text in (FILES | {"variants.py": VARIANTS}).items():
+        Path(name).write_text(text)
+    monkeypatch.syspath_prepend(Path.cwd())
+    yield command
+    sys.modules.pop("medusa", None)
+
+
+def result(folder):
+    return json.loads(Path(folder, "eval.json").read_text())
+
+
+def test_the_pages_commands_run(command, small_target):
+    assert len(FILES["medusa.py"].splitlines()) <= 80
+    for line in re.findall(r"^specdec (.*)", PAGE, re.MULTILINE):
+        status, _, stderr = command(*shlex.split(line), *SMALL_DFLASH, "train.steps=10")
+        assert status == 0, stderr
+    assert all(result(f"runs/{name}")["identical"] == 2 for name in ("medusa", "reverse-kl", "refined"))
+    assert weights("runs/refined")["head.weight"].any() and "head.weight" not in weights("runs/reverse-kl")
+
+    with pytest.raises(SpecdecError, match=r"trained with medusa\.py:Medusa"):
+        Engine.from_pretrained(small_target, "runs/medusa", "cpu")
+    engine = Engine.from_pretrained(small_target, "runs/medusa", "cpu", method=find_code("medusa.py:Medusa"))
+    (drafted,), (plain,) = (
+        each.generate(["Hi"], SamplingParams(max_tokens=20))
+        for each in (engine, Engine.from_pretrained(small_target, device="cpu"))
+    )
+    assert drafted.token_ids == plain.token_ids and drafted.step_lengths
+
+
+def test_a_wheel_trains_the_pages_method_through_a_kill_and_on_two_ranks(command, small_target):
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd()], cwd=CHECKOUT, check=True
+    )
+    with zipfile.ZipFile(next(Path().glob("*.whl"))) as wheel:
+        wheel.extractall("site")
+    # Two ranks take two batches a step. So does one process that accumulates, and it can hand its run over.
+    keys = [f"target.path={small_target}", "device=cpu", "data.path=prompts.txt", "data.held_out=2", "out=out", *MEDUSA]
+    keys += ["sampling.max_tokens=32", "train.steps=150", "train.learning_rate=1e-2", "train.dtype=float32"]
+    keys += ["evaluate.timed_prompts=1", "wandb.mode=disabled", "train.features=online"]
+    env = {"PYTHONPATH": str(Path("site").resolve()), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    env = os.environ | env | {"CUDA_VISIBLE_DEVICES": "", "COLUMNS": "200"}
+    Path("medusa.py").write_text(FILES["medusa.py"] + "import specdec\nassert '/site/specdec/' in specdec.__file__\n")
+
+    alone = [sys.executable, "-m", "specdec", "run", *keys, "train.accumulation=2", "train.checkpoint_seconds=0"]
+    with subprocess.Popen(alone, env=env) as first:
+        while first.poll() is None and not list(Path("out/checkpoints").glob("step-*.safetensors")):
+            time.sleep(0.005)
+        first.kill()
+    assert first.returncode == -SIGKILL and not Path("out/drafter").exists()
+
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = str(free.getsockname()[1])
+    launch = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "2", "--config_file"]
+    launch += ["site/specdec/_bundled/train/accelerate/ddp.yaml", "--main_process_ip", "127.0.0.1"]
+    launch += ["--main_process_port", port, "-m", "specdec", "run", *keys]
+    second = subprocess.run(launch, env=env, capture_output=True, text=True, timeout=600)
+    assert second.returncode == 0, second.stderr
+    assert re.search(r"Going on from step [1-9]", second.stderr)
+    assert result("out")["identical"] == 2 and result("out")["acceptance_length"] > 1.2
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_dropout_buffers_and_tables_resume_exactly(command, optimizer):
+    keys = ["drafter.code=variants.py:Noisy", *MEDUSA[1:], "train.steps=6", f"train.optimizer={optimizer}"]
+    assert command("train", *keys, "out=whole")[0] == 0
+    with signalled(3, SIGTERM), pytest.raises(SystemExit):
+        command("train", *keys)
+    assert command("train", *keys)[0] == 0
+    assert weights()["trunk.1.num_batches_tracked"] == 6
+    torch.testing.assert_close(weights(), weights("whole"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("keys", "edited"),
+    [
+        (MEDUSA, "medusa.py"),
+        (["drafter.code=variants.py:OwnFiles"], "medusa.py"),  # which it imports
+        (["train.loss=changes.py:reverse_kl", *SMALL_DFLASH], "changes.py"),
+    ],
+)
+def test_an_edit_is_never_trained_already(command, keys, edited):
+    assert command("train", *keys)[0] == 0
+    assert "trained already" in command("train", *keys)[2]
+    Path(edited).write_text(FILES[edited].replace("F.silu", "F.gelu").replace("log_q - log_p", "log_p - log_q"))
+    status, _, stderr = command("train", *keys)
+    assert status == 2 and "code_fingerprint" in stderr
+    assert command("train", *keys, "overwrite=true")[0] == 0
+
+
+@pytest.mark.parametrize("loss", ["kl", "cross_entropy"])
+def test_a_users_function_trains_as_the_same_loss_of_ours(command, loss):
+    keys = [*SMALL_DFLASH, "train.steps=4", "train.log_every=1", "drafter.target_layer_ids=[0,2]"]
+    assert command("train", *keys, f"train.loss={loss}", "out=ours")[0] == 0
+    assert command("train", *keys, f"train.loss=variants.py:plain_{loss}")[0] == 0
+    assert curve() == pytest.approx(curve("ours"), rel=1e-4)
+    assert curve(name="gradient_norm") == pytest.approx(curve("ours", "gradient_norm"), rel=1e-3)
+
+
+def test_a_subclass_that_only_trains_differently_makes_an_ordinary_drafter(command):
+    assert command("train", "drafter.code=variants.py:Halved", *SMALL_DFLASH, "train.steps=20")[0] == 0
+    assert command("evaluate")[0] == 0 and command("export")[0] == 0
+    assert command("evaluate", "drafter.code=variants.py:OneDraft")[0] == 0
+    assert max(max(row["step_lengths"]) for row in result("out")["outputs"]) <= 2
+
+
+def test_a_method_keeps_files_of_its_own_and_trains_on_from_them(command):
+    keys = ["drafter=custom", "drafter.code=variants.py:OwnFiles", "+drafter.options.width=32"]
+    assert (
+        command("train", *keys, "drafter.block_size=3", "train.validate_every=2", "train.validation_prompts=1")[0] == 0
+    )
+    assert Path("out/drafter/mine.txt").exists()
+    status, printed, _ = command("run", *keys, "drafter.path=out", "out=on", "train.learning_rate=1e-9")
+    assert status == 0 and "Read by Renamed" in printed
+    torch.testing.assert_close(weights("on"), weights())
+    assert "name that class" in command("evaluate")[2]
+    assert "does not fit the model" in command("evaluate", *keys[:2], "+drafter.options.width=16")[2]
+    assert "another method" in command("evaluate", "drafter.code=changes.py:Refined")[2]
+    assert "export" in command("export", *keys)[2].splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("drafter.code=variants.py:Unfinished", "lacks these methods: drafter, loss"),
+        ("drafter.code=variants.py:Heads", "no specdec.Method"),
+        ("drafter.code=medusa.py:Medusa +drafter.options.depth=2", "'depth'"),
+        ("drafter.code=medusa.py:Medusa drafter.block_size=1", "2 or more"),
+        ("drafter.code=medusa.py:Medusa train.activation_checkpointing=true", "names no parts"),
+        ("+drafter.options.width=2", "'width'"),
+        ("drafter.code=variants.py:TooDeep", "has 0 to 2"),
+        ("drafter.code=variants.py:Unused", "does not depend on drafter.spare.weight"),
+        ("drafter.code=variants.py:NoScalar", "scalar"),
+        ("drafter.code=variants.py:Distilled", "needs_target_states"),
+        ("train.loss=variants.py:absent", "no function"),
+        ("train.loss=absent.py:total", "no file"),
+        ("train.loss=variants.py:total", "one loss per row"),
+    ],
+)
+def test_a_fault_is_one_line(command, arguments, words):
+    status, _, stderr = command("train", *arguments.split())
+    assert status == 2 and words in stderr.splitlines()[-1]
