@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
 from specdec.drafters.dflash.config import DFLASH2_KEYS, DFlashConfig
-from specdec.drafters.dflash.model import DFlash
+from specdec.drafters.dflash.model import DFlashModel
 from specdec.errors import require
 from specdec.hardware import free_bytes
 from specdec.layers.fusion import split_projections
@@ -69,7 +69,7 @@ def random_drafter(shape: str, kind: str, device: torch.device, dtype: torch.dty
 
 def random_checkpoint(config: DFlashConfig, device: torch.device, dtype: torch.dtype) -> DFlashCheckpoint:
     with torch.device("meta"):
-        model = DFlash(config)
+        model = DFlashModel(config)
     tensors = split_projections(randomize(model.to(dtype).to_empty(device=device)), config.shape)
     return DFlashCheckpoint(config, {name: tensor.cpu() for name, tensor in tensors.items()})
 

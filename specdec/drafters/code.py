@@ -9,10 +9,13 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from specdec.errors import SpecdecError, require
 
 LIBRARIES = [Path(__file__).parents[1], *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib"))]
+
+FIRST_READ: WeakKeyDictionary[ModuleType, bytes] = WeakKeyDictionary()
 
 
 def find_code(code: str | None, key: str = "drafter.code") -> Any:
@@ -25,7 +28,7 @@ def module_of(code: str | None, key: str) -> ModuleType:
     require(home and name, f"{key} is {code!r}: write file.py:Class or package.module:Class.")
     if home.endswith(".py"):
         require((path := Path(home).expanduser()).is_file(), f"There is no file {home}: check {key}.")
-        return run_file(path.resolve(), path.read_bytes())
+        return run_file(path.resolve())
     require(all(part.isidentifier() for part in home.split(".")), f"{home} is no module or .py file: name one.")
     try:
         return import_module(home)
@@ -36,11 +39,13 @@ def module_of(code: str | None, key: str) -> ModuleType:
 
 
 @cache
-def run_file(path: Path, source: bytes) -> ModuleType:
-    """Once for each version of the file. An import would trust bytecode by the file's size and date."""
+def run_file(path: Path) -> ModuleType:
+    """Once for each command, so that an edit never reaches one that is running."""
+    source = path.read_bytes()
     module = ModuleType(f"user_code_{sha256(bytes(path) + source).hexdigest()[:12]}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # where dataclasses and torch.compile look for it
+    FIRST_READ[module] = source
     exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     return module
 
@@ -55,7 +60,9 @@ def code_fingerprint(code: str, key: str) -> str:
             continue
         if sources and any(Path(file).is_relative_to(library) for library in LIBRARIES):
             continue
-        sources[module.__name__] = Path(file).read_bytes()
+        source = sources[module.__name__] = Path(file).read_bytes()
+        is_current = FIRST_READ.setdefault(module, source) == source
+        require(is_current, f"{file} has changed since Python imported it: start Python again.")
         waiting += filter(None, map(inspect.getmodule, vars(module).values()))
     return sha256(b"".join(sorted(sources.values()))).hexdigest()[:16]
 

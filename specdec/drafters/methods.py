@@ -30,9 +30,10 @@ def method_class(settings: DrafterSettings) -> type[Method] | None:
     cls = METHODS.get(settings.kind)
     if settings.code and (cls or settings.kind == "custom"):
         found = find_code(settings.code)
-        is_method = isinstance(found, type) and issubclass(found, Method)
-        require(is_method or not cls, f"{settings.code} is no specdec.Method: name one, or choose drafter=custom.")
-        cls = found if is_method else None
+        require(
+            is_method(found) or not cls, f"{settings.code} is no specdec.Method: name one, or choose drafter=custom."
+        )
+        cls = found if is_method(found) else None
     if cls is not None:
         missing = ", ".join(sorted(cls.__abstractmethods__))
         require(not missing, f"{cls.__name__} lacks these methods: {missing}. Write them.")
@@ -42,6 +43,10 @@ def method_class(settings: DrafterSettings) -> type[Method] | None:
         )
         check_options(cls, {"target": None, "settings": None} | settings.options)
     return cls
+
+
+def is_method(found: object) -> bool:
+    return isinstance(found, type) and issubclass(found, Method)
 
 
 def is_trainable(settings: DrafterSettings) -> bool:
@@ -56,6 +61,8 @@ def new_method(settings: DrafterSettings, target: TargetConfig, start: Checkpoin
     """For a new drafter, or one that goes on from the weights of `start`."""
     if (cls := method_class(settings)) is None:
         raise SpecdecError(f"drafter={settings.kind} leaves nothing to train: use one of {', '.join(METHODS)}.")
+    if start is not None and start.method is not None:  # its model is built from the settings that it began with
+        settings = replace(start.method.settings, block_size=settings.block_size, code=settings.code)
     method = instance_of(cls, settings, target, start)
     method.check()
     return method

@@ -7,6 +7,8 @@ from pathlib import Path, PurePath
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
+from specdec.drafters.code import find_code
+
 LONGEST_NAME = 100
 
 
@@ -28,8 +30,13 @@ def by_device(cpu: object, gpu: object, *, _root_: DictConfig) -> object:
 
 
 def if_new(value: object, *, _parent_: DictConfig) -> object:
-    """Null for a trained drafter, which has its own."""
-    return None if _parent_.path is not None and _parent_.kind in ("dflash", "dflash2", "dspark", "eagle3") else value
+    """Null for a trained method's drafter, which has its own."""
+    if _parent_.path is None:
+        return value
+    from specdec.drafters.methods import METHODS, is_method  # as above
+
+    is_own_method = _parent_.kind == "custom" and _parent_.get("code") and is_method(find_code(_parent_.code))
+    return None if _parent_.kind in METHODS or is_own_method else value
 
 
 def run_name(target: str, data: str | None) -> str:

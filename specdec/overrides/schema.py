@@ -10,6 +10,7 @@ from typing import Any, Union, get_args, get_origin, get_type_hints
 
 from omegaconf import DictConfig, OmegaConf
 
+from specdec.drafters.code import run_file
 from specdec.keys import PathText
 from specdec.overrides.resolvers import by_device, escaped, home
 
@@ -35,6 +36,7 @@ class Schema:
 
     def checked(self, config: DictConfig, out: str | None = None) -> Any:
         """The command's settings. `out` replaces the config's."""
+        run_file.cache_clear()  # a new command reads a user's files anew
         typed = OmegaConf.merge(self.settings, config)
         if "device" in config:  # or its fault would be told as that of the first key that depends on it
             by_device(None, None, _root_=config)

@@ -14,7 +14,7 @@ from signal import SIGKILL, SIGTERM
 
 import pytest
 import torch
-from runs import curve, signalled, weights
+from runs import after_step, curve, signalled, weights
 
 from specdec import Engine, SamplingParams, SpecdecError
 from specdec.drafters.code import find_code
@@ -202,9 +202,17 @@ def test_an_edit_is_never_trained_already(command, keys, edited):
     assert command("train", *keys)[0] == 0
     assert "trained already" in command("train", *keys)[2]
     Path(edited).write_text(FILES[edited].replace("F.silu", "F.gelu").replace("log_q - log_p", "log_p - log_q"))
+    if "medusa" in sys.modules:
+        assert "start Python again" in command("train", *keys, "overwrite=true")[2]
+        del sys.modules["medusa"]
     status, _, stderr = command("train", *keys)
     assert status == 2 and "code_fingerprint" in stderr
     assert command("train", *keys, "overwrite=true")[0] == 0
+
+
+def test_an_edit_does_not_reach_a_running_command(command):
+    with after_step(1, lambda _: [Path(name).write_text("raise ValueError") for name in FILES]):
+        assert command("run", *MEDUSA, "train.loss=changes.py:reverse_kl")[0] == 0
 
 
 @pytest.mark.parametrize("loss", ["kl", "cross_entropy"])
@@ -229,7 +237,7 @@ def test_a_method_keeps_files_of_its_own_and_trains_on_from_them(command):
         command("train", *keys, "drafter.block_size=3", "train.validate_every=2", "train.validation_prompts=1")[0] == 0
     )
     assert Path("out/drafter/mine.txt").exists()
-    status, printed, _ = command("run", *keys, "drafter.path=out", "out=on", "train.learning_rate=1e-9")
+    status, printed, _ = command("run", *keys[:2], "drafter.path=out", "out=on", "train.learning_rate=1e-9")
     assert status == 0 and "Read by Renamed" in printed
     torch.testing.assert_close(weights("on"), weights())
     assert "name that class" in command("evaluate")[2]

@@ -10,7 +10,7 @@ from torch import nn
 from specdec.drafters.checkpoint import read_weights
 from specdec.drafters.dflash.config import DFlashConfig
 from specdec.drafters.dflash.drafter import DFlashDrafter
-from specdec.drafters.dflash.model import DFlash
+from specdec.drafters.dflash.model import DFlashModel
 from specdec.drafters.dflash.portability import PortableDFlash
 from specdec.drafters.dflash.speculators import to_authors_json
 from specdec.drafters.folders import MASK_EMBEDDING_FILE, drafter_folder
@@ -26,8 +26,8 @@ log = logging.getLogger(__name__)
 class DFlashCheckpoint(PortableDFlash):
     """Its tensors have the authors' names."""
 
-    def own_model(self) -> DFlash:
-        return DFlash(self.config)
+    def own_model(self) -> DFlashModel:
+        return DFlashModel(self.config)
 
     def own_drafter(self) -> DFlashDrafter:
         return DFlashDrafter(self)

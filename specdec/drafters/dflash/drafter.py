@@ -6,7 +6,7 @@ from torch import Tensor
 from specdec.cache.kv import KVCache
 from specdec.cache.pages import CacheLayout
 from specdec.drafters.dflash.config import DFlashConfig
-from specdec.drafters.dflash.model import DFlash
+from specdec.drafters.dflash.model import DFlashModel
 from specdec.drafters.interface import DraftInput, Proposal
 from specdec.drafters.trained import TrainedDrafter
 from specdec.layers.attention import Attention, PagedAttention
@@ -21,7 +21,7 @@ class DFlashDrafter(TrainedDrafter):
 
     graph_safe = True
     config: DFlashConfig
-    model: DFlash
+    model: DFlashModel
 
     def cached_per_token(self, target: Target) -> int:
         return len(self.config.layer_types) * self.config.shape.cached_per_token

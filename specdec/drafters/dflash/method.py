@@ -14,7 +14,7 @@ from specdec.drafters.dflash.attention import BlockAttention, dense_masks, key_r
 from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
 from specdec.drafters.dflash.config import DFLASH2_KEYS, FULL, SLIDING, DFlashConfig
 from specdec.drafters.dflash.drafter import DFlashDrafter
-from specdec.drafters.dflash.model import DFlash, LocalConv
+from specdec.drafters.dflash.model import DFlashModel, LocalConv
 from specdec.drafters.dflash.selector import CandidateSelector, DerivedSelector
 from specdec.drafters.losses import acceptance_length
 from specdec.drafters.trainable import Method, TrainingBatch
@@ -57,13 +57,13 @@ class DFlashMethod(Method):
             "drafter.path scales its logits, which training does not: train a new drafter.",
         )
 
-    def model(self) -> DFlash:
-        return DFlash(self.config)
+    def model(self) -> DFlashModel:
+        return DFlashModel(self.config)
 
     def drafter(self, checkpoint: Checkpoint) -> DFlashDrafter:
         return DFlashDrafter(checkpoint)
 
-    def initialize(self, model: DFlash) -> None:
+    def initialize(self, model: DFlashModel) -> None:
         """Every sublayer starts by adding nothing, and every convolution as the identity."""
         setup, start = self.setup, self.start
         model.norm.weight.copy_(setup.target.decoder.norm.weight)  # the scale that the head is used to
@@ -87,19 +87,19 @@ class DFlashMethod(Method):
         elif self.settings.mask_token_id is None:
             self.config = model.config = replace(self.config, mask_token_id=setup.unused_token)
 
-    def parts(self, model: DFlash) -> list[nn.Module]:
+    def parts(self, model: DFlashModel) -> list[nn.Module]:
         return list(model.layers)
 
-    def compile(self, model: DFlash) -> None:
+    def compile(self, model: DFlashModel) -> None:
         super().compile(model)
         self.tiled, self.context = True, torch.compile(self.context, dynamic=False)  # type: ignore[method-assign]
 
-    def context(self, model: DFlash, features: Tensor, scales: Tensor) -> Tensor:
+    def context(self, model: DFlashModel, features: Tensor, scales: Tensor) -> Tensor:
         setup, count = self.setup, len(self.feature_layers)
         scaled = features[:, :count].float() * scales[:, :count] * setup.channel_scales
         return model.context(F.dropout(scaled, setup.settings.feature_dropout, model.training).flatten(1))
 
-    def states(self, model: DFlash, batch: TrainingBatch) -> Tensor:
+    def states(self, model: DFlashModel, batch: TrainingBatch) -> Tensor:
         """[A, T - 1, H], which the target's head turns into the logits of the batch's labels."""
         config, batch = self.config, replace(batch, blocks=batch.blocks[:, : self.config.slots])
         slots = batch.anchors[:, None] + torch.arange(config.slots, device=batch.anchors.device)
@@ -114,16 +114,16 @@ class DFlashMethod(Method):
         # ZeRO 3, too, knows that a layer's backward is over only from the gradient of its inputs.
         return model(blocks.requires_grad_(torch.is_grad_enabled()), attend)
 
-    def loss(self, model: DFlash, batch: TrainingBatch) -> dict[str, Tensor]:
+    def loss(self, model: DFlashModel, batch: TrainingBatch) -> dict[str, Tensor]:
         figures = self.block_loss(self.states(model, batch), batch)
         return {"loss": figures["loss"], "token_loss": figures["loss"]} | figures
 
-    def tensors(self, model: DFlash) -> dict[str, Tensor]:
+    def tensors(self, model: DFlashModel) -> dict[str, Tensor]:
         """As the checkpoint holds them."""
         tensors = split_projections(model.state_dict(), self.config.shape)
         return tensors | {"fc.weight": tensors["fc.weight"] * self.setup.channel_scales.flatten()}
 
-    def checkpoint(self, model: DFlash, dtype: torch.dtype) -> Checkpoint:
+    def checkpoint(self, model: DFlashModel, dtype: torch.dtype) -> Checkpoint:
         return self.checkpoint_class(self.config, host_copies(self.tensors(model), dtype), self.setup.vocabulary)
 
 
@@ -151,7 +151,7 @@ class DFlash2Method(DFlashMethod):
             "A trained DFlash2's convolution and selector cannot be switched off: train a new drafter without them.",
         )
 
-    def initialize(self, model: DFlash) -> None:
+    def initialize(self, model: DFlashModel) -> None:
         """A part that is switched off keeps its first weights, with which it does nothing."""
         embedding = self.setup.embedding
         derived = DerivedSelector.new(embedding, self.config.selector_rank)
@@ -167,15 +167,15 @@ class DFlash2Method(DFlashMethod):
             if isinstance(module, LocalConv):
                 module.requires_grad_(self.settings.convolution)
 
-    def parts(self, model: DFlash) -> list[nn.Module]:
+    def parts(self, model: DFlashModel) -> list[nn.Module]:
         return [*super().parts(model), model.candidate_selector]
 
-    def tables(self, model: DFlash) -> Sequence[Tensor]:
+    def tables(self, model: DFlashModel) -> Sequence[Tensor]:
         selector = model.candidate_selector
         free = isinstance(selector, CandidateSelector)
         return [*super().tables(model), *(selector.parameters(recurse=False) if free else ())]
 
-    def loss(self, model: DFlash, batch: TrainingBatch) -> dict[str, Tensor]:
+    def loss(self, model: DFlashModel, batch: TrainingBatch) -> dict[str, Tensor]:
         if not self.settings.selector:
             return super().loss(model, batch)
         states = self.states(model, batch)
@@ -194,7 +194,7 @@ class DFlash2Method(DFlashMethod):
             "acceptance_length": acceptance_length(is_label.gather(2, scores.argmax(dim=-1, keepdim=True))[..., 0]),
         }
 
-    def tensors(self, model: DFlash) -> dict[str, Tensor]:
+    def tensors(self, model: DFlashModel) -> dict[str, Tensor]:
         tensors = super().tensors(model)
         if isinstance(selector := model.candidate_selector, DerivedSelector):
             tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(SELECTOR)}

@@ -55,7 +55,7 @@ class DFlashLayer(nn.Module):
         return self.mlp_conv(x, self.mlp, self.mlp.input_format), residual
 
 
-class DFlash(nn.Module):
+class DFlashModel(nn.Module):
     def __init__(self, config: DFlashConfig) -> None:
         super().__init__()
         self.config, self.rotary, shape, ops = config, config.rotary(), config.shape, load_ops("reference")
@@ -91,6 +91,3 @@ class DFlash(nn.Module):
         if cap := self.config.final_logit_softcapping:
             logits = torch.tanh(logits / cap) * cap
         return logits
-
-
-DFlashModel = DFlash

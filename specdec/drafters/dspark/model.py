@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from specdec.drafters.dflash.model import DFlash
+from specdec.drafters.dflash.model import DFlashModel
 from specdec.drafters.dspark.config import DSparkConfig
 from specdec.layers.attention import Attend
 
@@ -75,7 +75,7 @@ class ConfidenceHead(nn.Module):
         return self.proj(torch.cat([hidden, embedded], dim=-1) if self.with_markov else hidden)[..., 0]
 
 
-class DSpark(DFlash):
+class DSpark(DFlashModel):
     def __init__(self, config: DSparkConfig) -> None:
         super().__init__(config)
         self.markov_head = MarkovHead(config)
