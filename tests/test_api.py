@@ -2,10 +2,14 @@
 
 import json
 import logging
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from signal import SIGINT
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -20,6 +24,8 @@ from runs import curve, signalled
 from tiny import save_target
 
 import specdec
+from specdec.drafters.code import code_fingerprint, name_given
+from specdec.drafters.dflash.method import DFlash2Method
 from specdec.keys import programs_root
 from specdec.overrides.mapping import settings_from
 from specdec.overrides.schema import Schema
@@ -133,3 +139,83 @@ def test_a_call_in_a_thread_leaves_the_callers_libraries_as_they_were(keys, monk
     assert curve("offline") == curve("disabled") and len(first["metrics"]) == len(second["metrics"]) == 3
     assert (accelerator.mixed_precision, accelerator.gradient_accumulation_steps) == ("bf16", 3)
     assert torch.equal(torch.get_rng_state(), random_state) and not logger.handlers
+
+
+CELL = """
+from dataclasses import dataclass
+from functools import cached_property, partial
+import torch
+
+SCALE, TABLE, KINDS = 2.0, torch.ones(2), {"a", "b"}
+
+@torch.no_grad()
+def helper(x, shift=0):
+    return [item * SCALE + shift for item in x]
+
+@dataclass(kw_only=True)
+class Mine(DFlash2Method):
+    weight: float = 1.5
+    scaled = staticmethod(partial(helper, shift=3))
+
+    @cached_property
+    def factor(self):
+        return self.scaled(TABLE)[0] * len(KINDS)
+
+    def loss(self, model, batch):
+        return super().loss(model, batch)["loss"] * self.weight * self.factor
+"""
+
+
+def from_cell(source):
+    names = {"__name__": "notebook", "DFlash2Method": DFlash2Method}
+    exec(source, names)
+    return names["Mine"]
+
+
+def fingerprint(code):
+    return code_fingerprint(name_given(code), "drafter.code")
+
+
+@pytest.fixture
+def notebook(monkeypatch):
+    monkeypatch.setitem(sys.modules, "notebook", ModuleType("notebook"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("* self.weight", "/ self.weight"),
+        ("item * SCALE", "item / SCALE"),
+        ("= 2.0", "= 2.5"),
+        ("= 1.5", "= 1.0"),
+        ("ones", "zeros"),
+        ('"b"', '"c"'),
+        ("shift=3", "shift=4"),
+        ("[0]", "[1]"),
+    ],
+)
+def test_every_edit_of_a_cell_is_noticed_and_running_it_again_is_none(notebook, old, new):
+    first = fingerprint(from_cell(CELL))
+    assert first == fingerprint(from_cell(f"other = 1  # moves the lines{CELL}"))
+    assert first != fingerprint(from_cell(CELL.replace(old, new)))
+
+
+def test_code_that_cannot_be_compared_counts_as_edited():
+    lock = threading.Lock()
+    assert fingerprint(function := lambda: lock) != fingerprint(function)
+
+
+def test_a_class_and_a_loss_may_be_given_themselves(keys, notebook):
+    def loss(log_q, log_p, labels, power):
+        return (log_q - log_p).abs().pow(power).mean(-1)
+
+    keys |= {"drafter": "dflash2", "drafter.layers": 1, "train.loss": partial(loss, power=2)}
+    with signalled(2, SIGINT), pytest.raises(KeyboardInterrupt):
+        specdec.train(keys | {"drafter.code": from_cell(CELL)})
+    assert specdec.run(keys | {"drafter.code": from_cell(CELL)})["lossless"]
+    assert curve("runs/a", "step") == [1, 2, 3]
+    edited_class = {"drafter.code": from_cell(CELL.replace("= 2.0", "= 2.5"))}
+    edited_loss = {"drafter.code": from_cell(CELL), "train.loss": partial(loss, power=1)}
+    for edited in (edited_class, edited_loss):
+        with pytest.raises(specdec.SpecdecError, match="was trained with"):
+            specdec.train(keys | edited)

@@ -53,6 +53,12 @@ def run_file(path: Path) -> ModuleType:
 def code_fingerprint(code: str, key: str) -> str:
     """Of its file, and of those that it imports from, as far as they are no installed library."""
     waiting = [module_of(code, key)]
+    if not hasattr(waiting[0], "__file__"):  # it was given as an object, or is a notebook's
+        from specdec.drafters.live_code import live_fingerprint  # not at the top, since --help imports this file
+
+        found = find_code(code, key)
+        own = found.__module__ if inspect.isclass(found) or inspect.isfunction(found) else None  # even if installed
+        return live_fingerprint(found, lambda name: name == own or not is_library(name))
     sources: dict[str, bytes] = {}
     while waiting:
         module = waiting.pop()
@@ -65,6 +71,20 @@ def code_fingerprint(code: str, key: str) -> str:
         require(is_current, f"{file} has changed since Python imported it: start Python again.")
         waiting += filter(None, map(inspect.getmodule, vars(module).values()))
     return sha256(b"".join(sorted(sources.values()))).hexdigest()[:16]
+
+
+def is_library(module: str) -> bool:
+    package = module.partition(".")[0]
+    file = Path(getattr(sys.modules.get(package), "__file__", None) or "")
+    is_installed = "site-packages" in file.parts or any(map(file.is_relative_to, LIBRARIES))
+    return is_installed or package in sys.stdlib_module_names
+
+
+def name_given(code: object) -> str:
+    """Makes a class or a function the one that `find_code` finds under the name that this returns."""
+    name = getattr(code, "__name__", type(code).__name__)
+    setattr(sys.modules.setdefault("__given__", ModuleType("__given__")), name, code)
+    return f"__given__:{name}"
 
 
 def check_options(cls: type, arguments: dict[str, Any]) -> None:

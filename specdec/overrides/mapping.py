@@ -13,6 +13,7 @@ from hydra.core.singleton import Singleton
 from hydra.types import RunMode
 from omegaconf import ListConfig, OmegaConf, open_dict
 
+from specdec.drafters.code import name_given
 from specdec.errors import require
 from specdec.keys import PathText
 from specdec.overrides.faults import explained_faults
@@ -24,6 +25,7 @@ from specdec.overrides.values import spelled
 def settings_from(given: Mapping[str, Any], schema: Schema, configs: Path) -> Any:
     require(isinstance(given, Mapping), f'specdec.{schema.command} takes a dict, such as {{"train.steps": 200}}.')
     flat = dict(dotted(given, schema))
+    flat |= {key: name_given(flat[key]) for key in ("drafter.code", "train.loss") if callable(flat.get(key))}
     if flat.get("experiment", "") is None:
         del flat["experiment"]
     # What holds no value is a preset, such as drafter, or a mistake, which Hydra names.
