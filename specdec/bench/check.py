@@ -8,7 +8,7 @@ from torch import Tensor
 from specdec.bench.decoding import StandardSettings, Workload
 from specdec.bench.scripting import Launch, ScriptedDFlash, rehearsing
 from specdec.engine.engine import Engine
-from specdec.engine.launchers import EagerLauncher, GraphLauncher
+from specdec.engine.launchers import GraphLauncher, Launcher
 from specdec.engine.output import Output
 from specdec.engine.runner import Step
 from specdec.errors import SpecdecError, require
@@ -46,7 +46,7 @@ def without_repeats(gaps: Tensor, outputs: list[Output]) -> Tensor:
 
 def eager_twin(graphs: GraphLauncher) -> Launch:
     """Pads its rows as the graphs do, since the sums' order can depend on the shapes."""
-    eager = EagerLauncher(graphs.runner, graphs.max_batch)
+    eager = Launcher(graphs.runner, graphs.max_batch)
 
     def launch(slots: list[int], *rest: Any) -> Step:
         step = eager(slots + [graphs.padding] * (graphs.bucket(len(slots)) - len(slots)), *rest)

@@ -11,8 +11,7 @@ import torch
 
 from specdec.engine.chooser import Chooser
 from specdec.engine.drafts import CHAIN, NO_DRAFT, Draft
-from specdec.engine.launchers import Launcher
-from specdec.engine.readback import Readback
+from specdec.engine.launchers import Launcher, Readback
 from specdec.engine.request import Request
 from specdec.engine.runner import Step
 from specdec.ops.tree import MAX_NODES
@@ -95,15 +94,16 @@ class Automatic:
         if draft == NO_DRAFT:
             return
         kept = step.result[:, 0].tolist()  # 0 for padding, and for a request that had ended
-        if step.reach is None:
-            if rows := len(kept) - kept.count(0):
-                chooser.record_tokens(rows, {CHAIN: sum(kept) / rows})
+        if not (rows := len(kept) - kept.count(0)):
             return
-        if paths := [TreePath(count, *reach) for count, reach in zip(kept, step.reach.tolist()) if count]:
-            trees = [tree for tree in self.drafts if 0 < tree.nodes <= draft.nodes]
-            tokens = {tree: fmean([path.tokens(tree.nodes) for path in paths]) for tree in trees}
-            chain = fmean([min(path.chain_tokens(chooser.acceptance.value), self.block_size) for path in paths])
-            chooser.record_tokens(len(paths), tokens | {CHAIN: chain})
+        if step.paths is None:
+            chooser.record_tokens(rows, {CHAIN: sum(kept) / rows})
+            return
+        paths = [TreePath(count, nodes, chain) for count, (nodes, chain) in zip(kept, step.paths.tolist()) if count]
+        trees = [tree for tree in self.drafts if 0 < tree.nodes <= draft.nodes]
+        tokens = {tree: fmean([path.tokens(tree.nodes) for path in paths]) for tree in trees}
+        chain = fmean([min(path.chain_tokens(chooser.acceptance.value), self.block_size) for path in paths])
+        chooser.record_tokens(rows, tokens | {CHAIN: chain})
 
 
 class TreePath(NamedTuple):

@@ -2,13 +2,13 @@
 
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import median_low
-from typing import NamedTuple
 
 from specdec.engine.drafts import CHAIN, NO_DRAFT, Draft
 
+ACCEPTANCE_ROWS, GAIN_ROWS = 32, 256  # that the running means remember; a gain drifts less than the acceptance
 RETRY_SHARE = 0.01  # of the time, which may be lost on drafts that were slower when last measured
 HOPE_ROWS = 8  # the measured rows that weigh as much as what was hoped of a tree
 PATIENCE = 4  # a gain is only hoped for, so it must come to this many set-ups before one is paid for
@@ -34,12 +34,13 @@ class RunningMean:
         self.value += (value - self.value) * rows / self.weight
 
 
-class Gain(NamedTuple):
+@dataclass
+class Gain:
     """A tree's tokens, and in the same steps those of the next smaller tree or the chain. Their ratio drifts little."""
 
     base: Draft
-    tree_tokens: RunningMean
-    base_tokens: RunningMean
+    tree_tokens: RunningMean = field(default_factory=lambda: RunningMean(GAIN_ROWS))
+    base_tokens: RunningMean = field(default_factory=lambda: RunningMean(GAIN_ROWS))
 
 
 class Chooser:
@@ -51,9 +52,9 @@ class Chooser:
 
     def __init__(self, drafts: Sequence[Draft], block_size: int) -> None:
         self.block_size, self.best = block_size, CHAIN
-        self.acceptance = RunningMean(memory=32, value=2, weight=4)  # the chain's tokens a row, from a hopeful start
+        self.acceptance = RunningMean(ACCEPTANCE_ROWS, value=2, weight=4)  # the chain's, from a hopeful start
         ladder = [CHAIN, *(draft for draft in drafts if draft.kind == "tree")]
-        self.gains = {tree: Gain(base, RunningMean(256), RunningMean(256)) for base, tree in pairwise(ladder)}
+        self.gains = {tree: Gain(base) for base, tree in pairwise(ladder)}
         self.seconds: dict[Draft, dict[int, deque[float]]] = {}  # of the last steps, by batch size
         self.savings: dict[Draft, float] = defaultdict(float)  # in seconds
 
@@ -108,12 +109,13 @@ class Chooser:
         chain, places = self.acceptance.value, self.block_size - 1
         missed = max(0, self.block_size - chain) / places  # the share of the chain's drafts
         tokens, hoped = {NO_DRAFT: 1.0, CHAIN: chain}, {CHAIN: chain}
-        for tree, (base, tree_tokens, base_tokens) in self.gains.items():
+        for tree, gain in self.gains.items():
             # At best a tree of 16 nodes is like two tries of the chain, and one of 64 like four.
             hoped[tree] = min(self.block_size - places * missed ** (tree.nodes**0.5 / 2), tree.nodes)
-            ratio = (tree_tokens.total + HOPE_ROWS * hoped[tree]) / (base_tokens.total + HOPE_ROWS * hoped[base])
+            with_tree = gain.tree_tokens.total + HOPE_ROWS * hoped[tree]
+            ratio = with_tree / (gain.base_tokens.total + HOPE_ROWS * hoped[gain.base])
             # A ratio from when the drafter was good does not outlast it.
-            tokens[tree] = min(max(1, tokens[base] * ratio), tree.nodes, 2 * hoped[tree] - 1)
+            tokens[tree] = min(max(1, tokens[gain.base] * ratio), tree.nodes, 2 * hoped[tree] - 1)
         return tokens
 
     def costs(self, batch_size: int, drafts: Sequence[Draft]) -> dict[Draft, float]:
@@ -126,7 +128,7 @@ class Chooser:
                 cost = median_low(measured[size])
                 # Fewer rows save at most their share, and neither more rows nor more width save anything.
                 costs[draft] = cost if size == batch_size else max(narrower, cost * min(1, batch_size / size))
-            elif draft.nodes <= max(2 * widest, 8):  # a much wider step could take many times as long
+            elif draft.nodes <= 2 * widest or self.gains[draft].base == CHAIN:  # a much wider one could be very slow
                 costs[draft] = narrower
             narrower = costs.get(draft, narrower)
         return costs

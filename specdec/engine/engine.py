@@ -16,10 +16,9 @@ from specdec.drafters.trainable import Method
 from specdec.engine.automatic import Automatic
 from specdec.engine.drafts import CHAIN, NO_DRAFT, Draft
 from specdec.engine.hints import Hinted
-from specdec.engine.launchers import EagerLauncher, GraphLauncher
+from specdec.engine.launchers import GraphLauncher, Launcher, Readback
 from specdec.engine.output import Output
 from specdec.engine.pairing import doubtful_first, naming_prompt, paired
-from specdec.engine.readback import Readback
 from specdec.engine.request import Request
 from specdec.engine.runner import NoDrafter, Runner, Step
 from specdec.engine.scheduler import Scheduler
@@ -59,7 +58,7 @@ class Engine:
         formats = settings.drafter_format, settings.drafter_head_format
         if formats != ("bf16", "bf16") and not isinstance(drafter, NoDrafter):
             drafter._quantize(target, *formats)
-        self._launch = (GraphLauncher if self.uses_graphs else EagerLauncher)(self._runner, self.max_batch)
+        self._launch = (GraphLauncher if self.uses_graphs else Launcher)(self._runner, self.max_batch)
         self._automatic = Automatic(self._launch, drafts) if len(drafts) > 1 else None
         self._hint_tokens, self._hinted_chain = settings.hint_tokens, settings.hinted_chain(target.config, drafter)
         self._overlap = on_gpu if settings.overlap is None else settings.overlap
@@ -107,17 +106,16 @@ class Engine:
     ) -> list[Output]:
         """The finished outputs, in the order of `prompts`. Every prompt is checked before any is decoded."""
         pairs = list(paired(prompts, params, hints))
-        if isinstance(params, Sequence) and len(params) > len(pairs):
-            raise SpecdecError(f"There are fewer prompts than the {len(params)} SamplingParams: give one each.")
-        if isinstance(hints, Sequence) and len(hints) > len(pairs):
-            raise SpecdecError(f"There are fewer prompts than the {len(hints)} hints: give one each.")
+        for given, name in ((params, "SamplingParams"), (hints, "hints")):
+            if isinstance(given, Sequence) and len(given) > len(pairs):
+                raise SpecdecError(f"There are fewer prompts than the {len(given)} {name}: give one each.")
         with self._exclusive():
             listed = [prompt for prompt, _, _ in pairs]
             encoded = {index: naming_prompt(index, self._encode, listed[index]) for index in doubtful_first(listed)}
             outputs: list[Output] = []
             try:
-                for index, (_, own, hint) in enumerate(pairs):
-                    outputs.append(naming_prompt(index, self.add, encoded[index], own, hint=hint))
+                for index, (_, sampling, hint) in enumerate(pairs):
+                    outputs.append(naming_prompt(index, self.add, encoded[index], sampling, hint=hint))
                 for output in outputs:
                     while output.finish_reason is None:
                         self.step()
@@ -139,8 +137,8 @@ class Engine:
             while True:
                 # A prefill costs the host the same whatever its size, so a large engine takes prompts in groups.
                 if (room := self.max_batch - len(running)) >= max(1, self.max_batch // 16):
-                    for index, (prompt, own, hint) in islice(queue, room):
-                        running[index] = naming_prompt(index, self.add, prompt, own, hint=hint), 0
+                    for index, (prompt, sampling, hint) in islice(queue, room):
+                        running[index] = naming_prompt(index, self.add, prompt, sampling, hint=hint), 0
                     if not running:
                         return
                 self.step()
@@ -185,9 +183,7 @@ class Engine:
             length + budget + self._scheduler.width <= capacity,
             f"{length} + {budget} tokens can never fit a cache of {capacity}: lower max_tokens or raise cache_tokens.",
         )
-        stop_ids = frozenset(params.stop_token_ids or ()) | (
-            frozenset() if params.ignore_eos else frontend.eos_token_ids
-        )
+        stop_ids = frozenset([*(params.stop_token_ids or ()), *(() if params.ignore_eos else frontend.eos_token_ids)])
         require(max(stop_ids, default=0) < self.target.config.vocab_size, "A stop token id is outside the vocabulary.")
         if params.stop_strings:
             frontend.require_tokenizer()
@@ -195,9 +191,8 @@ class Engine:
         text = TextStream(frontend, params.stop_strings, encoded, params.skip_special_tokens)
 
         with self._exclusive():
-            hinted = bool(expected) and self._takes_hints()
+            mode = self._mode(params, logprobs, hinted=bool(expected))
             output = Output(next(self._ids), encoded.token_ids, text)
-            mode = Mode(params.penalizes, params.truncates, logprobs is not None, hinted)
             request = Request(output, params, mode, budget, stop_ids, encoded.tiles, logprobs or 0, hint=expected)
             self._requests[output.request_id] = request
             self._scheduler.add(request)
@@ -239,7 +234,7 @@ class Engine:
         """
         params = self.target.frontend.generation.fill(params or SamplingParams())
         with self._exclusive():
-            mode = Mode(params.penalizes, params.truncates, logprobs is not None, hints and self._takes_hints())
+            mode = self._mode(params, logprobs, hinted=hints)
             with self._on_device():
                 if (draft := self._fixed_draft(mode)) is not None:
                     self._launch.prepare(mode, lambda _: [draft])
@@ -254,13 +249,14 @@ class Engine:
         )
         return encoded
 
-    def _takes_hints(self) -> bool:
-        """Allocates for them on the first call, so that an engine that gets none pays nothing."""
-        if self._runner.hints is None and self._hint_tokens != 0:
+    def _mode(self, params: SamplingParams, logprobs: int | None, *, hinted: bool) -> Mode:
+        """The first hint allocates what hints need, so that an engine that gets none pays nothing."""
+        runner, hinted = self._runner, hinted and self._hint_tokens != 0
+        if hinted and runner.hints is None:
             room = self._layout.window - 1
             require(room, "This engine has no drafter, and so no room for a hint's guesses: give it hint_tokens=15.")
-            self._runner.hints = Hinted(self._runner.checked, self._runner.state, self._hint_tokens or room)
-        return self._runner.hints is not None
+            runner.hints = Hinted(runner.checked, runner.state, self._hint_tokens or room)
+        return Mode(penalize=params.penalizes, truncate=params.truncates, logprobs=logprobs is not None, hinted=hinted)
 
     def _fixed_draft(self, mode: Mode) -> Draft | None:
         """None leaves it to the automatic choice."""
@@ -283,7 +279,7 @@ class Engine:
             return []
         ready = [request for request, _, end in chunks if end == len(request.prompt)]
         first_tokens = self._runner.prefill(chunks, len(ready), Mode.serving(r.mode for r in ready))
-        return [] if first_tokens is None else [Readback(ready, Step(first_tokens, drafts=0))]
+        return [] if first_tokens is None else [Readback(ready, Step(first_tokens, num_drafts=0))]
 
     def _record(self, readbacks: list[Readback]) -> list[Output]:
         grown = []
@@ -291,7 +287,7 @@ class Engine:
             rows, now = readback.wait(), perf_counter()
             for request, row in rows:
                 if request.output.finish_reason is None:  # else it ended while this pass was under way
-                    request.record(row, readback.step.drafts, now)
+                    request.record(row, readback.step.num_drafts, now)
                     grown.append(request.output)
                     if request.output.finish_reason is not None:
                         self._release(request)

@@ -1,7 +1,6 @@
 """Two ways to run the same step: by calling it, or by replaying the CUDA graph that was captured from it."""
 
 import gc
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TypeVar
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from specdec.engine.drafts import CHAIN, Draft
+from specdec.engine.request import Request
 from specdec.engine.runner import Runner, Step
 from specdec.hardware import upload
 from specdec.sampling.sampler import Mode
@@ -17,24 +17,28 @@ from specdec.sampling.sampler import Mode
 Result = TypeVar("Result")
 
 
-class Launcher(ABC):
+class Launcher:
+    """Calls the step."""
+
     pads = False  # whether a batch is filled up with padding rows
 
     def __init__(self, runner: Runner, max_batch: int) -> None:
         self.runner, self.max_batch = runner, max_batch
+        self.seen: set[tuple[int, Mode, Draft]] = set()
 
-    @abstractmethod
-    def __call__(self, slots: list[int], mode: Mode, draft: Draft) -> Step: ...
+    def __call__(self, slots: list[int], mode: Mode, draft: Draft) -> Step:
+        self.seen.add((self.bucket(len(slots)), mode, draft))
+        return self.runner.step(upload(slots, self.runner.state.device), mode, draft)
 
-    @abstractmethod
     def catch_up(self, slots: list[int]) -> None:
         """The pass in which the drafter observes its backlog."""
+        self.read_backlog(upload(slots, self.runner.state.device))
 
-    @abstractmethod
     def is_warm(self, rows: int, mode: Mode, draft: Draft) -> bool:
-        """Whether such a step will take its usual time."""
+        """Whether such a step will take its usual time. Kernels may compile on first use."""
+        return self.runner.ops.backend == "reference" or (self.bucket(rows), mode, draft) in self.seen
 
-    def prepare(self, mode: Mode, drafts: Callable[[int], Sequence[Draft]]) -> None:  # noqa: B027
+    def prepare(self, mode: Mode, drafts: Callable[[int], Sequence[Draft]]) -> None:
         """Do now what would delay the first use of each bucket's `drafts`."""
 
     def bucket(self, rows: int) -> int:
@@ -47,23 +51,6 @@ class Launcher(ABC):
     def read_backlog(self, slots: Tensor) -> None:
         assert self.runner.backlog is not None
         self.runner.backlog.feed_drafter(slots)
-
-
-class EagerLauncher(Launcher):
-    def __init__(self, runner: Runner, max_batch: int) -> None:
-        super().__init__(runner, max_batch)
-        self.seen: set[tuple[int, Mode, Draft]] = set()
-
-    def __call__(self, slots: list[int], mode: Mode, draft: Draft) -> Step:
-        self.seen.add((self.bucket(len(slots)), mode, draft))
-        return self.runner.step(upload(slots, self.runner.state.device), mode, draft)
-
-    def catch_up(self, slots: list[int]) -> None:
-        self.read_backlog(upload(slots, self.runner.state.device))
-
-    def is_warm(self, rows: int, mode: Mode, draft: Draft) -> bool:
-        """Kernels may compile on first use."""
-        return self.runner.ops.backend == "reference" or (self.bucket(rows), mode, draft) in self.seen
 
 
 class GraphLauncher(Launcher):
@@ -83,10 +70,9 @@ class GraphLauncher(Launcher):
         torch.cuda.empty_cache()  # a capture cannot reclaim the idle memory that earlier work left reserved
 
     def __call__(self, slots: list[int], mode: Mode, draft: Draft) -> Step:
-        rows = len(slots)
-        graph, step = self.step_graph(self.bucket(rows), mode, draft)
+        graph, step = self.step_graph(self.bucket(len(slots)), mode, draft)
         self.replay(graph, slots)
-        return Step(step.result[:rows], step.drafts, None if step.reach is None else step.reach[:rows])
+        return step.first(len(slots))
 
     def catch_up(self, slots: list[int]) -> None:
         self.replay(self.catch_up_graph(self.bucket(len(slots))), slots)
@@ -140,3 +126,23 @@ class GraphLauncher(Launcher):
         current.wait_stream(self.stream)
         graph.replay()  # the first one is slow, as it uploads the graph
         return graph, result
+
+
+class Readback:
+    """A pass's result on its way to the host, which can meanwhile launch the next pass."""
+
+    def __init__(self, requests: list[Request], step: Step, report: Callable[[Step], None] | None = None) -> None:
+        """`report` gets the host's copy of the step once that has arrived."""
+        self.requests, self.report = requests, report
+        result, paths = step.result.to("cpu", non_blocking=True, copy=True), None
+        if report is not None and step.paths is not None:
+            paths = step.paths.to("cpu", non_blocking=True, copy=True)
+        self.step = Step(result, step.num_drafts, paths)
+        self.arrived = torch.cuda.current_stream().record_event() if step.result.is_cuda else None
+
+    def wait(self) -> list[tuple[Request, list[int]]]:
+        if self.arrived is not None:
+            self.arrived.synchronize()
+        if self.report is not None:
+            self.report(self.step)
+        return list(zip(self.requests, self.step.result.tolist(), strict=False))  # padding rows come last

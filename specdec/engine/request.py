@@ -24,7 +24,7 @@ class Request:
     hint: Sequence[int] = ()
     image_embeddings: Tensor | None = None  # those that prefill has yet to use
     pages: list[int] = field(default_factory=list)
-    prefilled: int = 0
+    num_cached_tokens: int = 0  # of the prompt
 
     @property
     def prompt(self) -> list[int]:
@@ -34,7 +34,7 @@ class Request:
     def slot(self) -> int:
         return self.output.slot
 
-    def record(self, result: list[int], drafts: int, now: float) -> None:
+    def record(self, result: list[int], num_drafts: int, now: float) -> None:
         """Take in one row of the `accept` op's result. The device knows of every stop but the strings."""
         kept, refused, *picked = result
         output, stream, before = self.output, self.output._stream, len(self.output.token_ids)
@@ -48,7 +48,7 @@ class Request:
             output.logprobs += read_logprobs(result, len(output.token_ids) - before, self.alternatives)
         if before:
             output.step_lengths.append(len(output.token_ids) - before)
-            output.step_drafts.append(drafts)
+            output.step_drafts.append(num_drafts)
             output.refused_ids.append(refused if refused >= 0 and output.step_lengths[-1] == kept else None)
         else:
             output.first_token_at = now

@@ -11,10 +11,9 @@ from specdec.engine.backlog import Backlog
 from specdec.engine.drafts import CHAIN, NO_DRAFT, Draft
 from specdec.engine.guards import Checked, isolated
 from specdec.engine.hints import Hinted
-from specdec.engine.positions import ShiftedSlotState
 from specdec.engine.request import Request
 from specdec.engine.scheduler import Chunk
-from specdec.engine.state import SlotState
+from specdec.engine.state import ShiftedSlotState, SlotState
 from specdec.errors import require
 from specdec.hardware import upload
 from specdec.ops.step import Window
@@ -28,8 +27,12 @@ from specdec.targets.vision import MRopeTower
 
 class Step(NamedTuple):
     result: Tensor  # the `accept` op's
-    drafts: int  # that each row had
-    reach: Tensor | None = None  # of a tree's `Path`
+    num_drafts: int  # that each row had
+    paths: Tensor | None = None  # after a tree, its `Path.summary`
+
+    def first(self, rows: int) -> "Step":
+        """Without the padding rows after them."""
+        return Step(self.result[:rows], self.num_drafts, None if self.paths is None else self.paths[:rows])
 
 
 class NoDrafter(Drafter):
@@ -93,7 +96,7 @@ class Runner:
         else:
             self.drafter.observe(window.batch, window.tokens.flatten(), features)
             self.drafter.commit(window.batch, result[:, 0])
-        return Step(result, batch.width - 1, None if path is None else path.reach)
+        return Step(result, batch.width - 1, None if path is None else path.summary)
 
     def propose(self, slots: Tensor, mode: Mode, draft: Draft) -> tuple[Window, Tree | None, Tensor | None]:
         """The window to verify. If that is a tree, also its shape and the drafter's chain."""

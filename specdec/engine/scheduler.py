@@ -43,9 +43,10 @@ class Scheduler:
         chunks, room = [], self.prefill_tokens
         while self.prefilling and room:
             request = self.prefilling[0]
-            start, end = request.prefilled, min(len(request.prompt), request.prefilled + room)
+            start = request.num_cached_tokens
+            end = min(len(request.prompt), start + room)
             chunks.append(Chunk(request, start, end))
-            request.prefilled, room = end, room - (end - start)
+            request.num_cached_tokens, room = end, room - (end - start)
             if end == len(request.prompt):
                 self.decoding.append(self.prefilling.popleft())
         return chunks
@@ -54,6 +55,6 @@ class Scheduler:
         if request.slot < 0:
             del self.waiting[request]
             return
-        (self.decoding if request.prefilled == len(request.prompt) else self.prefilling).remove(request)
+        (self.decoding if request.num_cached_tokens == len(request.prompt) else self.prefilling).remove(request)
         self.free_slots.append(request.slot)
         self.pool.give_back(request.pages)

@@ -12,6 +12,7 @@ from specdec.ops.batch import Batch, locate
 from specdec.ops.step import Slots, Window
 from specdec.ops.tree import Tree
 from specdec.sampling.sampler import Sampler
+from specdec.targets.vision import MRopeTower
 
 
 class SlotState:
@@ -68,3 +69,26 @@ class SlotState:
         pages, width = (self.page_table, self.layout.page_size), int(counts.max())
         cells = locate(*pages, owner, index)
         return Batch(rows[0], rows[1], rows[2], width, index, index, cells, *pages, is_prefill=True), tokens
+
+
+class ShiftedSlotState(SlotState):
+    """For M-RoPE, where an image takes fewer positions than cache cells. After the prompt, the gap is constant."""
+
+    def __init__(self, layout: CacheLayout, vocab_size: int, sampler: Sampler, vision: MRopeTower) -> None:
+        super().__init__(layout, vocab_size, sampler)
+        self.vision = vision
+        self.prompt_positions: dict[int, np.ndarray] = {}  # [3, L] by slot
+
+    def admit(self, slots: Tensor, requests: Sequence[Request]) -> None:
+        super().admit(slots, requests)
+        shifts = []
+        for request in requests:
+            self.prompt_positions[request.slot], shift = self.vision.positions(request.prompt, [*(request.tiles or ())])
+            shifts.append(shift)
+        self.shifts[slots] = upload(shifts, self.device)
+
+    def prompt_batch(self, chunks: Sequence[Chunk]) -> tuple[Batch, Tensor]:
+        batch, tokens = super().prompt_batch(chunks)
+        pieces = [self.prompt_positions[request.slot][:, start:end] for request, start, end in chunks]
+        batch.positions = upload(np.concatenate(pieces, axis=1), self.device)
+        return batch, tokens

@@ -60,7 +60,7 @@ class Path(NamedTuple):
     nodes: Tensor  # [R, P] among the batch's R * T tokens; past the path's end, place p holds the row's node p
     tokens: Tensor  # [R, P] of the nodes; after the last comes its likeliest child's, and otherwise -1
     picked: Tensor  # [R, P] the target's token after each node
-    reach: Tensor  # [R, 2] the path's nodes as bits, and the tokens that the drafter's own chain is known to keep
+    summary: Tensor  # [R, 2] the path's nodes as bits, and the tokens that the drafter's chain is known to keep
 
 
 def levels_of(places: int, hint: Hint | None, nodes: int) -> int:

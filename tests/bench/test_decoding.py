@@ -18,7 +18,7 @@ from specdec.bench.profile import least_bytes, own_times, profile_steps, step_ro
 from specdec.bench.shapes import drafter_config, random_drafter, random_target, shape_folder
 from specdec.cache.recurrent import ReplayCache
 from specdec.drafters.dflash.drafter import DFlashDrafter
-from specdec.engine.launchers import EagerLauncher
+from specdec.engine.launchers import Launcher
 from specdec.engine.settings import EngineSettings
 from specdec.errors import SpecdecError
 from specdec.ops.table import load_ops
@@ -122,7 +122,7 @@ def test_deep_random_weights_leave_the_check_a_narrow_bound(tmp_path, shape):
 
 
 def test_the_check_finds_a_graph_that_is_not_the_eager_step(shape, monkeypatch):
-    class Stale(EagerLauncher):
+    class Stale(Launcher):
         """As if capture had frozen the drafter's table of lengths."""
 
         bucket, padding = staticmethod(lambda rows: rows), -1
@@ -134,8 +134,8 @@ def test_the_check_finds_a_graph_that_is_not_the_eager_step(shape, monkeypatch):
 
     monkeypatch.setattr("specdec.bench.check.GraphLauncher", Stale)
     monkeypatch.setattr(
-        "specdec.engine.engine.EagerLauncher",
-        lambda runner, rows: (Stale if runner.drafter.block_size > 1 else EagerLauncher)(runner, rows),
+        "specdec.engine.engine.Launcher",
+        lambda runner, rows: (Stale if runner.drafter.block_size > 1 else Launcher)(runner, rows),
     )
     with pytest.raises(SpecdecError, match="graph replay and the eager step differ in request 0"):
         check(shape)

@@ -55,11 +55,11 @@ class Simulated(Launcher):
 
         self.random, misses = Random(seed), np.array([miss for rows, miss in schedule for _ in range(rows)])
         luck = np.random.default_rng(seed).random((len(misses), BLOCK - 1))
-        self.kept, self.reach = {draft: kept(draft, misses, luck) for draft in DRAFTS}, {}
+        self.kept, self.paths = {draft: kept(draft, misses, luck) for draft in DRAFTS}, {}
         nodes, first, before = 0, 0, 0
         for tree in TREES:  # what a tree keeps beyond a smaller one is in its further nodes
             nodes, first, before = nodes | (1 << self.kept[tree] - before) - 1 << first, tree.nodes, self.kept[tree]
-            self.reach[tree] = np.stack([nodes, np.minimum(self.kept[CHAIN], before + 1)], axis=1)
+            self.paths[tree] = np.stack([nodes, np.minimum(self.kept[CHAIN], before + 1)], axis=1)
 
         sizes = np.array([self.batch_size(rows) for rows, _ in schedule])
         captures = capture * len({self.bucket(rows) for rows, _ in schedule})
@@ -87,7 +87,7 @@ class Simulated(Launcher):
         self.rows_done, tokens = rows.stop, self.kept[draft][rows].tolist()
         self.tokens += sum(tokens)
         result = torch.from_numpy(np.array(tokens + [0] * slots.count(PADDING))[:, None])
-        return Step(result, 0, torch.from_numpy(self.reach[draft][rows]) if draft.kind == "tree" else None)
+        return Step(result, 0, torch.from_numpy(self.paths[draft][rows]) if draft.kind == "tree" else None)
 
 
 @pytest.fixture

@@ -170,14 +170,16 @@ def test_a_drafter_that_was_left_out_drafts_as_if_it_had_not_been(models, tmp_pa
 
 
 def test_a_tree_tells_what_smaller_drafts_would_have_kept(models, monkeypatch):
-    model, told = models("dense"), {}
+    model, recorded = models("dense"), {}
     for draft in (*map(tree_of, (64, 32, 16, 8)), CHAIN):
-        monkeypatch.setattr(Chooser, "record_tokens", lambda _, rows, kept, draft=draft: told.setdefault(draft, kept))
+        monkeypatch.setattr(
+            Chooser, "record_tokens", lambda _, rows, kept, draft=draft: recorded.setdefault(draft, kept)
+        )
         choose_from(monkeypatch, lambda _, draft=draft: draft)
         engine = build(model, BranchingDrafter(model.answers, 12), draft="auto", prefill_tokens=99, max_batch=4)
         engine.generate(model.prompts, [replace(params, max_tokens=14) for params in PARAMS])
-    assert told[tree_of(64)] == {draft: kept[draft] for draft, kept in told.items()}
-    assert len(set(told[tree_of(64)].values())) >= 3
+    assert recorded[tree_of(64)] == {draft: kept[draft] for draft, kept in recorded.items()}
+    assert len(set(recorded[tree_of(64)].values())) >= 3
 
 
 @pytest.mark.parametrize("kind", ["dflash", "dflash2"])

@@ -181,7 +181,7 @@ def test_the_path_is_the_longest_walk_along_the_picks(ops, width, device):
         assert (path.nodes[row] - row * width).tolist() == nodes
         assert path.tokens[row].tolist() == ([tokens[node] for node in walk] + refused + [-1] * width)[:width]
         assert path.picked[row].tolist() == [picks[node] for node in nodes]
-        assert [x % 2**64 for x in path.reach[row].tolist()] == [sum(1 << node for node in walk), 1 + foreseen]
+        assert [x % 2**64 for x in path.summary[row].tolist()] == [sum(1 << node for node in walk), 1 + foreseen]
 
 
 def as_trees(batch, device):

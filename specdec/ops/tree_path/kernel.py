@@ -20,7 +20,7 @@ def tree_path_kernel(
     path_nodes: tl.tensor,
     path_tokens: tl.tensor,
     path_picked: tl.tensor,
-    reach: tl.tensor,
+    summary: tl.tensor,
     width: int,
     longest: int,
     drafted: int,
@@ -55,8 +55,8 @@ def tree_path_kernel(
     if chain is not None:
         guess = tl.load(chain + row * drafted + depth, on_path & (depth < drafted), -1)
         foreseen = tl.min(tl.where(on_path & (guess != pick), depth, deepest + 1), 0)
-    tl.store(reach + 2 * row, path)
-    tl.store(reach + 2 * row + 1, 1 + foreseen)
+    tl.store(summary + 2 * row, path)
+    tl.store(summary + 2 * row + 1, 1 + foreseen)
 
 
 def tree_path(tree: Tree, window: Tensor, picked: Tensor, chain: Tensor | None) -> Path:
