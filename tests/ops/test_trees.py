@@ -43,7 +43,7 @@ def paths_of(tree, row):
 def likeliest_paths(block, candidates, scores, hint, row, nodes):
     """The log-probabilities of the best `nodes` paths and of their children, with a heap."""
     guesses = list(zip(hint.tokens[row].tolist(), hint.logprobs[row].tolist())) if hint else []
-    options, found, heap = [] if candidates is None else candidates[row].tolist(), {(): 0.0}, [(0.0, (), True)]
+    options, found, heap = candidates[row].tolist(), {(): 0.0}, [(0.0, (), True)]
     for _ in range(nodes):
         if not heap:
             break
@@ -68,8 +68,8 @@ def growth_inputs(rows, slots, k, hinted, device):
         starts, temperature = torch.randint(5000, (rows,)), 1.5 * (torch.arange(rows) % 2)
         block = SimpleNamespace(anchors=starts, temperature=temperature, seeds=torch.randint(2**62, (rows,)))
         block.batch = SimpleNamespace(starts=starts)
-        candidates = torch.rand(rows, slots, 2 * k).topk(k).indices if k else None
-        scores = 3 * torch.randn(rows, slots, k, k) if k else None
+        candidates = torch.rand(rows, slots, 2 * k).topk(k).indices
+        scores = 3 * torch.randn(rows, slots, k, k)
         hint = Hint(torch.randint(2 * k + 1, (rows, hinted)), -0.5 * torch.rand(rows, hinted)) if hinted else None
     if hinted:
         hint.logprobs[-1, hinted // 2] = -torch.inf
@@ -82,7 +82,7 @@ def growth_inputs(rows, slots, k, hinted, device):
     [
         (2, 5, 3, 0, 64),
         (2, 4, 4, 7, 33),
-        (2, 0, 0, 6, 8),
+        (2, 1, 1, 6, 8),
         (1, 2, 2, 0, 12),
         (2, 3, 1, 2, 2),
         on_gpu(8, 31, 16, 0, 64),

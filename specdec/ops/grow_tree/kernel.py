@@ -56,25 +56,22 @@ def sort_children_kernel(
     if hint is not None:
         follows_hint, at = (parent == K) & (level < hinted), row * hinted + level
         guess, by_hint = tl.load(hint + at, follows_hint, -1), tl.load(hint_logprobs + at, follows_hint, -float("inf"))
-        if candidates is not None:
-            was_hinted = (parent == K) & (level > 0) & (level <= hinted)
-            earlier = tl.load(candidates + (step - 1) * K + option, is_candidate & was_hinted, -1)
-            place = tl.min(tl.where(earlier == tl.load(hint + at - 1, was_hinted, -2), option, K), 0)
-            before = tl.where(place < K, place, before)
-    if candidates is not None:
-        tokens = tl.load(candidates + step * K + option, is_candidate, 0)
-        scores += row * row_stride + level * level_stride + before * option_stride
-        noise = tl.load(temperatures + row) * gumbel(tl.load(seeds + row), tl.load(starts + row) + level + 1, tokens)
-        own = (tl.load(scores + option, is_candidate, 0.0).to(tl.float32) + noise) / softness
-        own = tl.where(option < K, own, -float("inf"))
-        own -= tl.max(own, 0)
-        own -= tl.log(tl.sum(tl.exp(own), 0)) + miss
-        chances = tl.where(is_candidate & (own > RAREST), own, chances)  # which NaN is not
+        was_hinted = (parent == K) & (level > 0) & (level <= hinted)
+        earlier = tl.load(candidates + (step - 1) * K + option, is_candidate & was_hinted, -1)
+        place = tl.min(tl.where(earlier == tl.load(hint + at - 1, was_hinted, -2), option, K), 0)
+        before = tl.where(place < K, place, before)
+    tokens = tl.load(candidates + step * K + option, is_candidate, 0)
+    scores += row * row_stride + level * level_stride + before * option_stride
+    noise = tl.load(temperatures + row) * gumbel(tl.load(seeds + row), tl.load(starts + row) + level + 1, tokens)
+    logprobs = (tl.load(scores + option, is_candidate, 0.0).to(tl.float32) + noise) / softness
+    logprobs = tl.where(option < K, logprobs, -float("inf"))
+    logprobs -= tl.max(logprobs, 0)
+    logprobs -= tl.log(tl.sum(tl.exp(logprobs), 0)) + miss
+    chances = tl.where(is_candidate & (logprobs > RAREST), logprobs, chances)  # which NaN is not
     if hint is not None:
-        if candidates is not None:
-            same = is_candidate & (tokens == guess) & (by_hint > RAREST)
-            by_hint = tl.maximum(by_hint, tl.max(tl.where(same, chances, -float("inf")), 0))
-            chances = tl.where(same, -float("inf"), chances)
+        same = is_candidate & (tokens == guess) & (by_hint > RAREST)
+        by_hint = tl.maximum(by_hint, tl.max(tl.where(same, chances, -float("inf")), 0))
+        chances = tl.where(same, -float("inf"), chances)
         chances = tl.where(option == K, by_hint, chances)
 
     costs = tl.where(chances > RAREST, tl.maximum(-chances, 0.0) * UNITS + 0.5, ABSENT).to(tl.int32)
@@ -136,9 +133,7 @@ def grow_kernel(
         offered = tl.where(is_new | is_parent, entry_at << 8 | entry & 255, offered)
 
     level, option, is_guess = (came_as >> 8) // LEVEL, came_as & 255, (node > 0) & (parent_of >= 0)
-    token = tl.zeros([BLOCK_N], tl.int64)
-    if candidates is not None:
-        token += tl.load(candidates + (row * drafted + level) * K + option, is_guess & (option < K), 0)
+    token = tl.load(candidates + (row * drafted + level) * K + option, is_guess & (option < K), 0)
     if hint is not None:
         token += tl.load(hint + row * hinted + level, is_guess & (option == K), 0)
     tl.store(drafts + row * (nodes - 1) + node - 1, token, (node > 0) & (node < nodes))
@@ -147,14 +142,9 @@ def grow_kernel(
     tl.store(ancestors + row * nodes + node, high.to(tl.int64) << 32 | low.to(tl.uint32).to(tl.int64), node < nodes)
 
 
-def grow_tree(
-    block: Window, candidates: Tensor | None, scores: Tensor | None, hint: Hint | None, nodes: int, growth: Growth
-) -> Tree:
+def grow_tree(block: Window, candidates: Tensor, scores: Tensor, hint: Hint | None, nodes: int, growth: Growth) -> Tree:
     anchors, options = block.anchors, launch_options(block.anchors.device)
-    rows, drafted, k, strides = len(anchors), 0, 0, (0, 0, 0)
-    if candidates is not None and scores is not None:
-        candidates, scores, (_, drafted, k) = candidates.contiguous(), dense_rows(scores), candidates.shape
-        strides = scores.stride(0), scores.stride(1), scores.stride(2)
+    candidates, scores, (rows, drafted, k) = candidates.contiguous(), dense_rows(scores), candidates.shape
     levels = levels_of(drafted, hint, nodes)
     assert levels > 0 and nodes <= tree.MAX_NODES, "there is something to grow, and its ancestors fit"
     guesses, logprobs = (hint.tokens.contiguous(), hint.logprobs.contiguous()) if hint else (None, None)
@@ -170,7 +160,7 @@ def grow_tree(
         block.seeds,
         block.batch.starts,
         children,
-        *strides,
+        *scores.stride()[:3],
         *lengths,
         *map(float, growth),
         k,
