@@ -1,23 +1,89 @@
-"""Whether the engine that the standard benchmark times is right, once acceptance is no longer forced."""
+"""Whether the engine that the standard benchmark times is right, once acceptance is not forced.
 
+The drafts are right for exactly as long as a schedule says.
+With random weights and rounded activations, an output leaves that of any other run within a few tokens, at a
+near-tie, so no earlier output can serve as the script. But a pick depends only on the drafts before it. So each step
+is rehearsed: run, undone and run again with its own picks as drafts, until it brings nothing new.
+"""
+
+from collections.abc import Sequence
+from itertools import cycle
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from specdec.bench.decoding import StandardSettings, Workload
-from specdec.bench.scripting import Launch, ScriptedDFlash, rehearsing
+from specdec.cache.hybrid import HybridCache
+from specdec.cache.pages import CacheLayout
+from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
+from specdec.drafters.dflash.drafter import DFlashDrafter
+from specdec.drafters.interface import DraftInput, Proposal
 from specdec.engine.engine import Engine
 from specdec.engine.launchers import GraphLauncher, Launcher
 from specdec.engine.output import Output
-from specdec.engine.runner import Step
+from specdec.engine.runner import Runner, Step
+from specdec.engine.seams import Launch, OpenEngine
 from specdec.errors import SpecdecError, require
 from specdec.evaluation.differences import tie_bound
 from specdec.evaluation.judge import Judge
 from specdec.sampling.params import SamplingParams
 from specdec.targets.frontend import EncodedPrompt
+from specdec.targets.target import Target
 
 NOISIER_THAN_PLAIN, STANDARD_ERRORS = 2, 4
+
+
+class ScriptedDFlash(DFlashDrafter):
+    """Does all of DFlash's work. Then the drafts that are to be kept become the script's, and the next one wrong.
+
+    schedules: for each request, in the order of admission and over again, the tokens that each step is to keep.
+    """
+
+    def __init__(self, checkpoint: DFlashCheckpoint, prompt_tokens: int, schedules: Tensor) -> None:
+        super().__init__(checkpoint)
+        self.schedules, self.anchors_at = schedules, prompt_tokens + schedules.cumsum(1) - schedules
+        self.admitted = cycle(range(len(schedules)))
+
+    def attach(self, target: Target, layout: CacheLayout) -> None:
+        super().attach(target, layout)
+        shape = len(self.schedules), layout.pages_per_slot * layout.page_size
+        self.script = torch.zeros(shape, dtype=torch.int64, device=layout.device)
+        self.wanted = torch.ones(shape, dtype=torch.int64).scatter(1, self.anchors_at, self.schedules).to(layout.device)
+        self.requests = torch.zeros(layout.slots, dtype=torch.int64, device=layout.device)
+
+    def reset(self, slot: int) -> None:
+        super().reset(slot)
+        self.requests[slot].fill_(next(self.admitted))
+
+    def propose(self, request: DraftInput) -> Proposal:
+        drafts = super().propose(request).tokens
+        rows, starts = self.requests[request.batch.slots, None], request.batch.starts[:, None]
+        depth = torch.arange(1, self.block_size, device=drafts.device)
+        right, wanted = self.script[rows, starts + depth], self.wanted[rows, starts]
+        wrong = (right + 1) % self.config.vocab_size
+        return Proposal(torch.where(depth < wanted, right, torch.where(depth == wanted, wrong, drafts)))
+
+
+def rehearsing(launch: Launch, runner: Runner, drafter: ScriptedDFlash) -> Launch:
+    """`launch`, but it writes the drafter's script as it goes."""
+    state, cache = runner.state, runner.cache
+    # Keys and values need no undoing: the same step overwrites them.
+    changing = [state.counters, *(cache.recurrent.tensors if isinstance(cache, HybridCache) else [])]
+    at = torch.arange(state.tokens.shape[1], device=state.device)
+
+    def rehearse(slots: Sequence[int], *rest: object) -> Step:
+        saved, rows = [tensor.clone() for tensor in changing], drafter.requests[slots]
+        for _ in range(drafter.block_size):  # each try settles at least one more token
+            result, before = launch(slots, *rest), drafter.script[rows]
+            drafter.script[rows] = torch.where(at <= state.lengths[slots, None], state.tokens[slots], before)
+            if torch.equal(drafter.script[rows], before):
+                return result
+            for tensor, copy in zip(changing, saved, strict=True):
+                tensor.copy_(copy)
+        return launch(slots, *rest)
+
+    return rehearse
 
 
 class RandomWeightsJudge(Judge):
@@ -41,7 +107,7 @@ class RandomWeightsJudge(Judge):
 def without_repeats(gaps: Tensor, outputs: list[Output]) -> Tensor:
     """One gap for each distinct token of an output, since every round of a loop gives much the same ones."""
     places = ({token: at for at, token in enumerate(output.token_ids)}.values() for output in outputs)
-    return torch.cat([own[list(at)] for own, at in zip(gaps, places, strict=True)])
+    return torch.cat([row[list(at)] for row, at in zip(gaps, places, strict=True)])
 
 
 def eager_twin(graphs: GraphLauncher) -> Launch:
@@ -49,8 +115,7 @@ def eager_twin(graphs: GraphLauncher) -> Launch:
     eager = Launcher(graphs.runner, graphs.max_batch)
 
     def launch(slots: list[int], *rest: Any) -> Step:
-        step = eager(slots + [graphs.padding] * (graphs.bucket(len(slots)) - len(slots)), *rest)
-        return step._replace(result=step.result[: len(slots)])
+        return eager(slots + [graphs.padding] * (graphs.bucket(len(slots)) - len(slots)), *rest).first(len(slots))
 
     return launch
 
@@ -59,21 +124,14 @@ def check_batch(workload: Workload, judge: RandomWeightsJudge, batch: int, new_t
     settings, block = workload.settings, workload.settings.block_size
     assert workload.checkpoint is not None
     schedules = torch.stack([1 + torch.randperm(block) for _ in range(batch)])
-    drafter, sized = (
-        ScriptedDFlash(workload.checkpoint, settings.prompt_tokens, schedules),
-        workload.sized(batch, new_tokens),
-    )
-    engine, prompts = Engine(workload.target, drafter, sized), workload.prompts(batch)
+    drafter = ScriptedDFlash(workload.checkpoint, settings.prompt_tokens, schedules)
+    sized, prompts = workload.sized(batch, new_tokens), workload.prompts(batch)
+    engine = OpenEngine(workload.target, drafter, sized)
     params = [workload.params(new_tokens).for_request(index) for index in range(batch)]
-    timed: Launch = engine._launch
-
-    def decode(launch: Launch) -> list[Output]:
-        engine._launch = launch  # type: ignore[assignment]
-        return engine.generate(prompts, params)
-
-    decode(rehearsing(timed, engine._runner, drafter))
-    outputs = decode(timed)
-    eager = decode(eager_twin(timed)) if isinstance(timed, GraphLauncher) else None
+    timed = engine.launcher
+    engine.generate_through(rehearsing(timed, timed.runner, drafter), prompts, params)
+    outputs = engine.generate(prompts, params)
+    eager = engine.generate_through(eager_twin(timed), prompts, params) if isinstance(timed, GraphLauncher) else None
     plain = Engine(workload.target, None, sized).generate(prompts, params)
     gaps, plain_gaps = (torch.stack([judge.shares(*pair) for pair in zip(run, params)]) for run in (outputs, plain))
 

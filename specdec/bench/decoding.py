@@ -6,13 +6,14 @@ It measures the runtime, and says nothing of a drafter's quality.
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from specdec.bench.forcing import with_forced_acceptance
 from specdec.bench.shapes import drafter_config, random_drafter, random_target
 from specdec.drafters.dflash.drafter import DFlashDrafter
 from specdec.engine.engine import Engine
@@ -24,6 +25,9 @@ from specdec.keys import PathText
 from specdec.quant.layers import FORMATS, Execution
 from specdec.quant.recipe import Recipe, apply_recipe
 from specdec.sampling.params import SamplingParams
+from specdec.targets.target import Target
+
+DRAWS = 4099  # a prime, so that requests and steps do not fall into one cycle
 
 
 @dataclass
@@ -74,6 +78,24 @@ class StandardSettings:
             require(changes.keys() <= vars(setup).keys(), f"The rung {name} can change only {known}.")
             setups[name] = setup = replace(setup, **changes)
         return setups
+
+
+def with_forced_acceptance(target: Target, fewest: int, most: int) -> Target:
+    """The same weights, but a step keeps from `fewest` to `most` tokens, drawn evenly per request and step.
+
+    Only the drafts that `accept` compares are replaced, after the drafter and the target have done all their work.
+    The output is then not the target's, which is why only `bench` has this.
+    """
+    ops, draws = target.decoder.ops, torch.randint(fewest, most + 1, (DRAWS,), device=target.device)
+
+    def accept(window: Tensor, picked: Tensor, slots: Tensor, tokens: Tensor, lengths: Tensor, *rest: Tensor) -> Tensor:
+        kept = draws[lengths[slots].add(slots, alpha=1021) % DRAWS]
+        wrong = torch.arange(window.shape[1], device=window.device) >= kept[:, None]
+        return ops.accept(picked.roll(1, dims=1) + wrong, picked, slots, tokens, lengths, *rest)
+
+    decoder = copy(target.decoder)
+    decoder.ops = replace(ops, accept=accept)
+    return replace(target, decoder=decoder)
 
 
 class Workload:

@@ -9,20 +9,19 @@ from time import perf_counter
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from specdec.bench.shapes import random_checkpoint
 from specdec.data.reading import DEFAULT_PROMPTS, read_samples
 from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
 from specdec.drafters.dflash.drafter import DFlashDrafter
 from specdec.engine.automatic import MOST_TREE_TOKENS
-from specdec.engine.engine import Engine
 from specdec.engine.output import Output
+from specdec.engine.seams import OpenEngine
 from specdec.engine.settings import EngineSettings
 from specdec.errors import require, require_positive
+from specdec.evaluation.transcripts import remembering_images
 from specdec.keys import PathText
 from specdec.sampling.params import SamplingParams
-from specdec.sampling.sampler import Mode
 from specdec.targets.config import read_target_config
 from specdec.targets.frontend import Frontend
 from specdec.targets.target import load_target
@@ -75,17 +74,13 @@ class Tally:
 class Workload:
     def __init__(self, settings: DraftsSettings, device: torch.device) -> None:
         require(settings.drafter, "The suite drafts needs a trained drafter: set drafts.drafter and drafts.target.")
-        checkpoint, frontend = (
-            DFlashCheckpoint.read(str(settings.drafter)),
-            Frontend(read_target_config(settings.target)),
-        )
+        checkpoint = DFlashCheckpoint.read(str(settings.drafter))
+        frontend = Frontend(read_target_config(settings.target))
         checkpoint.config.check_fits(frontend.config, str(settings.drafter))
         samples = read_samples(settings.data or DEFAULT_PROMPTS)
         spread = samples[:: max(1, len(samples) // settings.prompts)][: settings.prompts]
         self.settings, self.prompts = settings, [frontend.encode(sample.prompt()) for sample in spread]
         self.target = load_target(frontend, device)
-        if self.target.vision is not None:
-            remember_images(self.target.vision)
         self.trained = replace(checkpoint, vocabulary=None) if settings.full_head else checkpoint
         self.useless = replace(
             self.trained, tensors=random_checkpoint(checkpoint.config, device, self.target.dtype).tensors
@@ -127,20 +122,13 @@ class Workload:
         settings, fewest, tally = self.settings, ceil(LEAST_FULL * batch), Tally()
         max_len = max(len(prompt.token_ids) for prompt in self.prompts) + settings.max_tokens
         drafter = None if checkpoint is None else DFlashDrafter(checkpoint)
-        engine = Engine(self.target, drafter, EngineSettings(batch, max_len, **drafts))
-        params, requests = (
-            SamplingParams(settings.max_tokens, settings.temperature, seed=0),
-            enumerate(cycle(self.prompts)),
-        )
-        usable = engine._automatic.drafts_for if engine._automatic else lambda _: engine._drafts
-        with engine._on_device():  # as `warm_up`, but for the batch sizes that are timed
-            engine._launch.prepare(Mode(), lambda bucket: usable(bucket) if bucket >= fewest else ())
+        engine = OpenEngine(self.target, drafter, EngineSettings(batch, max_len, **drafts))
+        engine.warm_up_from(fewest)
+        params = SamplingParams(settings.max_tokens, settings.temperature, seed=0)
+        requests = enumerate(cycle(self.prompts))
         while tally.rounds < rounds if rounds else tally.steps < settings.steps:
             outputs = [engine.add(prompt, params.for_request(number)) for number, prompt in islice(requests, batch)]
-            with engine._on_device():  # no request decodes until all can
-                while not outputs[-1].token_ids:
-                    engine._record(engine._prefill())
-                    require(not engine._scheduler.waiting, f"Batch {batch} does not fit in memory: lower it.")
+            engine.prefill(outputs)
             running, began = sum(output.finish_reason is None for output in outputs), perf_counter()
             require(running >= fewest, "Too many responses end with their first token: use other prompts.")
             while running >= fewest and tally.steps < steps:
@@ -153,19 +141,7 @@ class Workload:
         return tally
 
 
-def remember_images(vision: nn.Module) -> None:
-    """Every engine reads the same pages, and the tower is not what is timed."""
-    embed = vision.forward
-    known: dict[int, Tensor] = {}
-
-    def forward(tiles: list[Any]) -> list[Tensor]:
-        if unread := {id(part): part for part in tiles if id(part) not in known}:
-            known.update(zip(unread, embed(list(unread.values())), strict=True))
-        return [known[id(part)] for part in tiles]
-
-    vision.forward = forward
-
-
 def compare_drafts(settings: DraftsSettings, device: torch.device) -> list[dict[str, Any]]:
     workload = Workload(settings, device)
-    return [row for batch in settings.batch_sizes for row in workload.compare(batch)]
+    with remembering_images(workload.target):  # every engine reads the same pages, and the tower is not what is timed
+        return [row for batch in settings.batch_sizes for row in workload.compare(batch)]

@@ -1,8 +1,10 @@
 """Where a step of the standard benchmark spends its time on the GPU, and how little the bytes would allow."""
 
 import math
+import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import pairwise
 from time import perf_counter
 from typing import Any
 
@@ -91,3 +93,22 @@ def copy_bandwidth(device: torch.device) -> float:
     end.record()
     end.synchronize()
     return 2 * STEPS * source.nbytes / (start.elapsed_time(end) / 1e3)
+
+
+def time_layers(run_layer: Callable[[int], object], layers: int, repeats: int = 15) -> float:
+    """Median microseconds per layer, for all the layers in one CUDA graph."""
+    run_layer(0)  # compiles
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        graph.capture_begin()
+        outputs = [run_layer(layer) for layer in range(layers)]  # held, so that each layer writes a buffer of its own
+        graph.capture_end()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    for _ in range(repeats):  # warms up, and puts the host ahead of the GPU
+        graph.replay()
+    for event in events:
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(a.elapsed_time(b) for a, b in pairwise(events)) * 1000 / len(outputs)

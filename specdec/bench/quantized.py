@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from specdec.bench.kernels import time_layers
+from specdec.bench.profile import time_layers
 from specdec.errors import require, require_choice
 from specdec.keys import defaults
 from specdec.ops.batch import Batch
@@ -63,9 +63,9 @@ def time_gemms(settings: QuantizedSettings, device: torch.device) -> list[dict[s
     ops, results = kernel_ops(device), []
     for gemm in settings.gemms:
         weights = {kind: random_weights(gemm, *sizes, device) for kind, sizes in MATRICES.items()}
-        own = [Launch(*sizes) for sizes in settings.launches] if not gemm.endswith(("bf16", "unscaled")) else []
+        launches = [Launch(*sizes) for sizes in settings.launches] if not gemm.endswith(("bf16", "unscaled")) else []
         for rows in settings.rows:
-            for launch in (None, *own):
+            for launch in (None, *launches):
                 try:
                     times = {kind: time_kind(gemm, rows, each, launch, ops) for kind, each in weights.items()}
                 except OutOfResources:

@@ -41,8 +41,10 @@ def above_rounding_noise(sensitivities: Mapping[tuple[str, str], float]) -> dict
     return {trial: kl - floors[layer_index(trial[0])] for trial, kl in sensitivities.items()}
 
 
-def token_weights(own: Pass) -> Tensor:
-    return torch.full((len(own.embeddings),), PROMPT_WEIGHT, device=own.scored.device).index_fill_(0, own.scored, 1)
+def token_weights(group: Pass) -> Tensor:
+    return torch.full((len(group.embeddings),), PROMPT_WEIGHT, device=group.scored.device).index_fill_(
+        0, group.scored, 1
+    )
 
 
 def watch(seen: InputStatistics, weights_by_pass: Iterator[Tensor], _layer: object, inputs: tuple[Tensor]) -> None:
@@ -64,7 +66,7 @@ class Calibration:
         self.originals = body_layers(self.decoder) | {HEAD: self.decoder.lm_head}
         self.rounded: dict[tuple[str, str], RoundedLayer] = {}
         states, device = transcripts.inputs(), transcripts.target.device
-        weights = [token_weights(own) for own in transcripts.passes]
+        weights = [token_weights(group) for group in transcripts.passes]
         with progress_bar("Calibrating", len(self.decoder.layers)) as advance:
             for index in range(len(self.decoder.layers)):
                 names = [name for name in wanted if name != HEAD and layer_index(name) == index]

@@ -11,8 +11,7 @@ import torch
 
 from specdec.engine.settings import EngineSettings
 from specdec.engine.text import TextStream
-from specdec.evaluation.judge import Judge
-from specdec.evaluation.rounding_noise import PLACES_AT_ONCE, head_rows
+from specdec.evaluation.judge import PLACES_AT_ONCE, Judge, head_rows
 from specdec.hardware import free_bytes
 from specdec.quant.layers import quantized_layers
 from specdec.sampling.params import SamplingParams
@@ -142,10 +141,10 @@ def judge_tokens(judge: Judge, pair: Pair, tokens: list[int], start: int, decode
     greedy_bound = stretch * (tie_bound(float(exact.abs().max()), decoded_in) + float(allowances[0]))
     logits[0, rivals] = exact.to(logits.dtype)
     bounds = logits.new_tensor([found[0][3] if params.temperature else greedy_bound])  # sampled rivals may be far down
-    plain, own = (judge.gaps(logits, prompt, [*tokens[:start], token], params, bounds)[0] for token in rivals)
+    plain, drafted = (judge.gaps(logits, prompt, [*tokens[:start], token], params, bounds)[0] for token in rivals)
     return [
         Difference(pair.name, pair.batch_size, at, choice, tokens[at], finite(gap), finite(bound), gap <= bound)
-        for at, choice, gap, bound in [(start, rivals[0], abs(float(plain - own)), float(bounds)), *found]
+        for at, choice, gap, bound in [(start, rivals[0], abs(float(plain - drafted)), float(bounds)), *found]
     ]
 
 

@@ -92,8 +92,8 @@ def evaluate(
 
     def pairs_of(run: Run) -> Iterator[Pair]:
         for number, plain, drafted in zip(run.numbers, outputs_of(run.plain), outputs_of(run), strict=True):
-            own = params.for_request(number)
-            yield Pair(names[number], run.batch_size, prompts[number], plain.token_ids, drafted.token_ids, own)
+            seeded = params.for_request(number)
+            yield Pair(names[number], run.batch_size, prompts[number], plain.token_ids, drafted.token_ids, seeded)
 
     everything = Run(tuple(range(len(prompts))), engine.max_batch)
     identical = sum(pair.plain == pair.speculative for pair in pairs_of(everything))

@@ -1,23 +1,30 @@
 """Holds every token of an output against the logits of one draftless pass over that same output."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from specdec.engine.engine import Engine
 from specdec.engine.recorder import FeatureRecorder
 from specdec.engine.settings import EngineSettings
-from specdec.evaluation.rounding_noise import rounding_allowances
+from specdec.layers.quantized import QuantizedLinear
 from specdec.ops.cutoff.reference import cutoff
 from specdec.ops.pick.noise import gumbel
 from specdec.ops.precision import widen
+from specdec.quant.layers import quantized_layers
 from specdec.sampling.params import SamplingParams
 from specdec.sampling.rules import Rules, RuleTables
 from specdec.sampling.sampler import SEED_RANGE
 from specdec.targets.frontend import EncodedPrompt
 from specdec.targets.target import Target
+
+PLACES_AT_ONCE = 128  # a long output's logits would take gigabytes
+LEADING_TOKENS = 16
+# A gap is between two logits, and the probe's differs from the run's: twice one logit's noise, and four times that.
+DEVIATIONS = 8
 
 
 class Judge:
@@ -35,8 +42,20 @@ class Judge:
         return self.recorder.read(read)[-len(tokens) :]
 
     def allowances(self, prompt: EncodedPrompt, tokens: list[int], states: Tensor) -> Tensor:
-        """What rounded activations add to the bound at each of the last len(states) places."""
-        return rounding_allowances(self.target, states, lambda: self.states(prompt, tokens)[-len(states) :])
+        """What rounded activations add to the bound at each of the last len(states) places.
+
+        A last-bit difference between two passes can tip a value to its next 8- or 4-bit code, and that tips more in
+        the next layer. The passes then differ by as much as the rounding itself moves the logits, as measured here.
+        """
+        layers = [layer for layer in quantized_layers(self.target.decoder) if layer.rounding is not None]
+        if not layers or self.target.dtype == torch.float64:  # whose last bits are too small to tip anything
+            return torch.zeros(len(states), device=states.device)
+        head, count = self.target.decoder.lm_head, min(LEADING_TOKENS, self.target.config.vocab_size)
+        leading = [head(part).float().topk(count) for part in states.split(PLACES_AT_ONCE)]
+        with unrounded(layers):
+            parts = zip(leading, self.states(prompt, tokens)[-len(states) :].split(PLACES_AT_ONCE), strict=True)
+            errors = [rounded.values - head(part).float().gather(1, rounded.indices) for rounded, part in parts]
+        return DEVIATIONS * torch.cat(errors).std(1)
 
     def logits(self, states: Tensor) -> Tensor:
         return widen(self.target.decoder.finish_logits(self.target.decoder.lm_head(states)))
@@ -49,7 +68,7 @@ class Judge:
         logits: [N, V]. bounds: [N], by which rounding may have moved a gap.
         """
         first = len(prompt) + len(tokens) - len(logits)  # the index of the first of them in the sequence
-        own = torch.tensor(tokens[-len(logits) :], device=logits.device)[:, None]
+        written = torch.tensor(tokens[-len(logits) :], device=logits.device)[:, None]
         if self.rules is not None:
             logits = self.rules.along(logits, prompt + tokens, first, len(prompt))
         if params.penalizes:
@@ -58,17 +77,17 @@ class Judge:
         if params.temperature:
             assert params.seed is not None
             indices, vocabulary = (torch.arange(size, device=logits.device) for size in logits.shape)
-            noise = gumbel(own.new_tensor(params.seed % SEED_RANGE), first + indices[:, None], vocabulary)
+            noise = gumbel(written.new_tensor(params.seed % SEED_RANGE), first + indices[:, None], vocabulary)
             scores = logits + params.temperature * noise
         if not params.truncates:
             best, choices = scores.max(dim=1)
-            return best - scores.gather(1, own)[:, 0], choices
+            return best - scores.gather(1, written)[:, 0], choices
 
         # Rounding can also move a token across the edge of what truncation leaves, either way.
         wide, narrow = lowest_left(logits, params, bounds), lowest_left(logits, params, -bounds)
         highest_cut = logits.masked_fill(logits >= narrow[:, None], -torch.inf).amax(dim=1)
         best = scores.masked_fill(logits <= (highest_cut + bounds)[:, None], -torch.inf).amax(dim=1)
-        gaps = torch.maximum(best - scores.gather(1, own)[:, 0], wide - logits.gather(1, own)[:, 0])
+        gaps = torch.maximum(best - scores.gather(1, written)[:, 0], wide - logits.gather(1, written)[:, 0])
         return gaps.clamp(min=0), scores.masked_fill(logits < wide[:, None], -torch.inf).argmax(dim=1)
 
 
@@ -91,3 +110,22 @@ def lowest_left(logits: Tensor, params: SamplingParams, slack: Tensor) -> Tensor
     ones, log_odds = torch.ones_like(logits[:, 0]), (slack / params.temperature).to(logits.dtype)
     top_p, min_p = ((params.top_p * ones).logit() + log_odds).sigmoid(), ((params.min_p * ones).log() - log_odds).exp()
     return cutoff(logits, params.temperature * ones, min(params.top_k, logits.shape[1]) * ones.long(), top_p, min_p)
+
+
+def head_rows(head: nn.Module, tokens: list) -> Tensor:
+    """Float64 [len(tokens), H], without expanding the rest of a quantized head."""
+    if not isinstance(head, QuantizedLinear):
+        return head.get_parameter("weight")[tokens].double()
+    return torch.cat([replace(head.matrix[token : token + 1], dtype=torch.float64).expand() for token in tokens])
+
+
+@contextmanager
+def unrounded(layers: list[QuantizedLinear]) -> Iterator[None]:
+    formats = [layer.rounding for layer in layers]
+    try:
+        for layer in layers:
+            layer.rounding = None
+        yield
+    finally:
+        for layer, format in zip(layers, formats):
+            layer.rounding = format

@@ -151,7 +151,7 @@ class Study:
             "dtype": str(self.target.dtype).removeprefix("torch."),
             "settings": asdict(self.settings),
             "fp4_activations": self.target.decoder.execution.rounds_to_fp4(self.target.device),
-            "data": {name: {"prompts": own.prompts, "tokens": own.tokens} for name, own in sets.items()},
+            "data": {name: {"prompts": texts.prompts, "tokens": texts.tokens} for name, texts in sets.items()},
             "bf16_bytes": self.bf16_bytes,
             **self.size_of(formats),
             "layers": layers,

@@ -77,8 +77,8 @@ class Transcripts:
         cells = locate(table, PAGE_SIZE, upload(np.arange(len(rows)).repeat(lengths), device), indices)
         positions = indices
         if isinstance(vision := self.target.vision, MRopeTower):
-            own = [vision.positions(read_tokens(row), [*(row[0].tiles or ())])[0] for row in rows]
-            positions = upload(np.concatenate(own, axis=1), device)
+            by_row = [vision.positions(read_tokens(row), [*(row[0].tiles or ())])[0] for row in rows]
+            positions = upload(np.concatenate(by_row, axis=1), device)
         edges, width = upload(offsets, device), int(lengths.max())
         batch = Batch(slots, slots * 0, edges, width, indices, positions, cells, table, PAGE_SIZE, is_prefill=True)
         attend = PagedAttention(self.decoder.ops, self.cache, batch, self.target.config.rotary(positions))
@@ -94,21 +94,21 @@ class Transcripts:
         return embeddings
 
     def inputs(self) -> list[State]:
-        return [(own.embeddings, None) for own in self.passes]
+        return [(group.embeddings, None) for group in self.passes]
 
     def advance(self, states: list[State], start: int, end: int | None = None) -> list[State]:
         """From the states before layer `start` to those before `end`."""
         advanced = []
-        for own, state in zip(self.passes, states, strict=True):
+        for group, state in zip(self.passes, states, strict=True):
             for layer in list(self.decoder.layers)[start:end]:
-                state = layer(*state, own.attend)
+                state = layer(*state, group.attend)
             advanced.append(state)
         return advanced
 
     def final_states(self, states: list[State] | None = None, start: int = 0) -> Tensor:
         """[response tokens, H]: what the head reads to predict each."""
         ends = self.advance(states or self.inputs(), start)
-        return torch.cat([self.decoder.norm(*state)[0][own.scored] for own, state in zip(self.passes, ends)])
+        return torch.cat([self.decoder.norm(*state)[0][group.scored] for group, state in zip(self.passes, ends)])
 
 
 def read_tokens(row: Answered) -> list[int]:

@@ -12,8 +12,7 @@ from tiny_hybrid import FULL, LINEAR, save_hybrid
 
 from specdec import Engine, SamplingParams
 from specdec.bench.check import RandomWeightsJudge, check_decoding, without_repeats
-from specdec.bench.decoding import Setup, StandardSettings, Workload, time_decoding, time_ladder
-from specdec.bench.forcing import with_forced_acceptance
+from specdec.bench.decoding import Setup, StandardSettings, Workload, time_decoding, time_ladder, with_forced_acceptance
 from specdec.bench.profile import least_bytes, own_times, profile_steps, step_rows
 from specdec.bench.shapes import drafter_config, random_drafter, random_target, shape_folder
 from specdec.cache.recurrent import ReplayCache

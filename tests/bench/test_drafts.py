@@ -21,21 +21,21 @@ def settings(tmp_path_factory):
     return DraftsSettings(str(target), str(drafter), str(folder / "prompts.jsonl"), 2, [2], [8, 64], 8, 6, 0.0, True)
 
 
-def test_every_draft_gets_a_row_that_the_target_allows(settings, device):
+def test_every_draft_gets_a_row_that_the_target_allows(settings, device, monkeypatch):
+    tower, embedded = type(Workload(settings, device).target.vision), []
+    monkeypatch.setattr(tower, "embed", lambda *given, embed=tower.embed: embedded.append(1) or embed(*given))
     rows = {row["draft"]: row for row in compare_drafts(settings, device)}
+    assert len(embedded) == 1, "all engines share one reading of the image"
     assert list(rows) == ["plain", "chain", "tree 8", "auto", "auto, random weights"]
     assert [rows[name]["usual_drafts"] for name in ("plain", "chain", "tree 8")] == ["0 (100%)", "3 (100%)", "7 (100%)"]
     assert (rows["plain"]["acceptance"], rows["plain"]["steps"], rows["plain"]["over_plain"]) == (1, 8, 1)
     assert max(rows[name]["of_best"] for name in ("plain", "chain", "tree 8")) == 1
 
 
-def test_engines_decode_the_same_responses_and_read_an_image_once(settings, device, monkeypatch):
-    workload, embedded = Workload(settings, device), []
-    embed = workload.target.vision.embed
-    monkeypatch.setattr(workload.target.vision, "embed", lambda image: embedded.append(1) or embed(image))
+def test_engines_decode_the_same_responses(settings, device):
+    workload = Workload(settings, device)
     chain, tree = workload.time(1, workload.trained, 3), workload.time(1, workload.trained, 3, draft="tree")
     assert [len(output.token_ids) for output in chain.outputs] == [len(o.token_ids) for o in tree.outputs] == [6] * 3
-    assert len(embedded) == 1
 
 
 def test_it_needs_a_drafter(settings, device):

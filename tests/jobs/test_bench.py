@@ -60,7 +60,7 @@ def test_rows_name_what_was_timed(monkeypatch):
         run_layer(layers - 1)
         return 2.0
 
-    monkeypatch.setattr("specdec.bench.kernels.time_layers", time_layers)
+    monkeypatch.setattr("specdec.bench.recurrent.time_layers", time_layers)
     monkeypatch.setattr("specdec.bench.recurrent.choose_ops", lambda *_: load_ops("reference"))
     rows = time_kernels(RecurrentSettings(2, 1, 2, 16, 64, 16, [1, 3], 0.5, ["cuda", "triton"]), torch.device("cpu"))
     by_name = {(row["kernel"], row["backend"], row["batch"]): row for row in rows}
