@@ -17,6 +17,8 @@ from specdec.ops.delta import DeltaInputs, DeltaShape
 from specdec.ops.ring import MAX_WINDOW
 from specdec.ops.table import Ops, choose_ops, load_ops
 
+Row = dict[str, Any]
+
 # Committed entries of a row that does not flush and of one that does: one step of 12 kept tokens, and two.
 SHORT_HISTORY, LONG_HISTORY = 12, 24
 
@@ -47,14 +49,9 @@ class RecurrentSettings:
         return DeltaShape(self.key_heads, self.value_heads, self.key_dim, self.value_dim)
 
 
-@dataclass(frozen=True)
-class KernelTime:
-    microseconds: float  # per layer
-    bytes_moved: int  # per layer, with each input read once and each output written once
-
-    @property
-    def terabytes_per_second(self) -> float:
-        return self.bytes_moved / self.microseconds / 1e6
+def kernel_time(microseconds: float, bytes_moved: int) -> Row:
+    """Both per layer, with each input read once and each output written once."""
+    return {"microseconds": microseconds, "bytes": bytes_moved, "TB/s": bytes_moved / microseconds / 1e6}
 
 
 @dataclass
@@ -77,7 +74,7 @@ class DeltaBench:
         self.token_bytes = sum(x.nbytes for x in self.inputs[0][1:4]) + self.output_bytes
         self.state_bytes = 4 * heads * shape.key_dim * shape.value_dim
 
-    def replay_verify(self, ops: Ops, flushing: int) -> KernelTime:
+    def replay_verify(self, ops: Ops, flushing: int) -> Row:
         """The first `flushing` rows flush, and with no commit they do so at every repeat."""
         cache = ReplayCache(self.layout(), self.layers, self.shape, self.window, ops)
         for ring in cache.rings:
@@ -88,27 +85,27 @@ class DeltaBench:
         counts = [min(LONG_HISTORY, ring.size - self.window)] * flushing + [SHORT_HISTORY] * (self.rows - flushing)
         entry_bytes = sum(x[0, :, 0].nbytes for x in (ring.keys, ring.updates, ring.totals))
         moved = (self.rows + flushing) * self.state_bytes + (sum(counts) + self.rows * self.window) * entry_bytes
-        return KernelTime(self.time_verify(cache, self.batch(counts)), moved + self.token_bytes)
+        return kernel_time(self.time_verify(cache, self.batch(counts)), moved + self.token_bytes)
 
-    def snapshot_verify(self, ops: Ops) -> KernelTime:
+    def snapshot_verify(self, ops: Ops) -> Row:
         cache = SnapshotCache(self.layout(), self.layers, self.shape, self.window, ops)
         for snapshots in cache.snapshots:
             snapshots.normal_()
         moved = self.rows * (1 + self.window) * self.state_bytes + self.token_bytes
-        return KernelTime(self.time_verify(cache, self.batch([SHORT_HISTORY] * self.rows)), moved)
+        return kernel_time(self.time_verify(cache, self.batch([SHORT_HISTORY] * self.rows)), moved)
 
-    def causal_conv(self, ops: Ops) -> KernelTime:
+    def causal_conv(self, ops: Ops) -> Row:
         shape, batch = self.shape, self.batch([SHORT_HISTORY] * self.rows)
         weights = self.random(self.layers, shape.channels, shape.taps)
         histories = self.random(self.layers, self.rows, shape.taps - 1 + self.window, shape.channels)
         moved = 2 * self.inputs[0].qkv.nbytes + histories[0].nbytes + weights[0].nbytes
         time = time_layers(lambda n: ops.causal_conv(self.inputs[n].qkv, weights[n], histories[n], batch), self.layers)
-        return KernelTime(time, moved)
+        return kernel_time(time, moved)
 
-    def gated_norm(self, ops: Ops) -> KernelTime:
+    def gated_norm(self, ops: Ops) -> Row:
         x, gates = self.random(2, self.layers, self.rows * self.window, self.shape.value_heads, self.shape.value_dim)
         norm = partial(ops.gated_norm, weight=self.random(self.shape.value_dim), eps=1e-6)
-        return KernelTime(time_layers(lambda n: norm(x[n], gates[n].flatten(1)), self.layers), 3 * self.output_bytes)
+        return kernel_time(time_layers(lambda n: norm(x[n], gates[n].flatten(1)), self.layers), 3 * self.output_bytes)
 
     def time_verify(self, cache: RecurrentCache, batch: Batch) -> float:
         return time_layers(lambda layer: cache.verify(layer, self.inputs[layer], batch), self.layers)
@@ -126,7 +123,7 @@ class DeltaBench:
         return Batch(edges[:-1], lengths, edges * self.window, self.window, none, none, none, none, 0)
 
 
-def time_kernels(settings: RecurrentSettings, device: torch.device) -> list[dict[str, Any]]:
+def time_kernels(settings: RecurrentSettings, device: torch.device) -> list[Row]:
     tables = {name: choose_ops(name, device, torch.bfloat16) for name in {*settings.backends, "triton"}}
     rows = []
     for batch in settings.batch_sizes:
@@ -134,20 +131,16 @@ def time_kernels(settings: RecurrentSettings, device: torch.device) -> list[dict
             bench = DeltaBench(settings.shape, batch, device, settings.window, settings.layers)
             for backend in settings.backends:
                 time = bench.replay_verify(tables[backend], math.ceil(settings.flushing * batch))
-                rows.append(kernel_row("replay_verify", backend, batch, time))
+                rows.append({"kernel": "replay_verify", "backend": backend, "batch": batch} | time)
             for kernel in ("snapshot_verify", "causal_conv", "gated_norm"):
-                rows.append(kernel_row(kernel, "triton", batch, getattr(bench, kernel)(tables["triton"])))
+                time = getattr(bench, kernel)(tables["triton"])
+                rows.append({"kernel": kernel, "backend": "triton", "batch": batch} | time)
         except torch.OutOfMemoryError as error:
             raise SpecdecError(f"Batch {batch} does not fit this GPU: lower recurrent.batch_sizes.") from error
     return rows
 
 
-def kernel_row(kernel: str, backend: str, batch: int, time: KernelTime) -> dict[str, Any]:
-    measured = {"microseconds": time.microseconds, "bytes": time.bytes_moved, "TB/s": time.terabytes_per_second}
-    return {"kernel": kernel, "backend": backend, "batch": batch} | measured
-
-
-def measure_memory(settings: RecurrentSettings) -> list[dict[str, Any]]:
+def measure_memory(settings: RecurrentSettings) -> list[Row]:
     """The size of the tensors that the engine's caches allocate for a slot, and that in float32 states."""
     layout, shape = CacheLayout(1, 0, 0, 0, torch.device("meta"), torch.bfloat16), settings.shape
     one_state = settings.layers * shape.value_heads * shape.key_dim * shape.value_dim * torch.float32.itemsize

@@ -13,7 +13,7 @@ from specdec.engine.guards import Checked, isolated
 from specdec.engine.hints import Hinted
 from specdec.engine.request import Request
 from specdec.engine.scheduler import Chunk
-from specdec.engine.state import ShiftedSlotState, SlotState
+from specdec.engine.state import SlotState
 from specdec.errors import require
 from specdec.hardware import upload
 from specdec.ops.step import Window
@@ -60,10 +60,8 @@ class Runner:
         rules, vocab_size = target.frontend.generation.rules, target.config.vocab_size
         tables = None if rules == Rules() else RuleTables(rules, vocab_size, layout.device)
         self.sampler = Sampler(layout.slots, layout.device, self.ops, tables)
-        if isinstance(self.vision, MRopeTower):
-            self.state: SlotState = ShiftedSlotState(layout, vocab_size, self.sampler, self.vision)
-        else:
-            self.state = SlotState(layout, vocab_size, self.sampler)
+        m_rope = self.vision if isinstance(self.vision, MRopeTower) else None
+        self.state = SlotState(layout, vocab_size, self.sampler, m_rope)
         self.drafter = isolated(drafter, self.state)
         self.backlog = Backlog(self.state, self.drafter, target.config.shape.hidden) if pauses else None
         self.checked, self.growth = Checked(self.drafter, type(drafter).__name__, needs_trees), Growth()

@@ -48,19 +48,11 @@ class EngineSettings:
         require_choice("drafter_format", self.drafter_format, FORMATS)
         require_choice("drafter_head_format", self.drafter_head_format, FORMATS)
         require_choice("draft", self.draft, ("chain", "tree", "auto"))
-        nodes = self.tree_nodes
-        require(
-            nodes is None or (isinstance(nodes, int) and 2 <= nodes <= MAX_NODES),
-            f"tree_nodes is {nodes!r}: give 2 to {MAX_NODES}.",
-        )
-        require(
-            nodes is None or self.draft != "chain", "tree_nodes does nothing for chains: set draft to tree or auto."
-        )
-        hinted = self.hint_tokens
-        require(
-            hinted is None or (isinstance(hinted, int) and 0 <= hinted < MAX_NODES),
-            f"hint_tokens is {hinted!r}: give 0 to {MAX_NODES - 1}.",
-        )
+        for name, allowed in (("tree_nodes", range(2, MAX_NODES + 1)), ("hint_tokens", range(MAX_NODES))):
+            fits = (value := getattr(self, name)) is None or (isinstance(value, int) and value in allowed)
+            require(fits, f"{name} is {value!r}: give {allowed[0]} to {allowed[-1]}.")
+        if self.draft == "chain":
+            require(self.tree_nodes is None, "tree_nodes does nothing for chains: set draft to tree or auto.")
 
     def check_drafter(self, drafter: object) -> None:
         """For an engine that a user asks for. One that is only a drafter's baseline shares its settings."""

@@ -16,10 +16,15 @@ from specdec.targets.vision import MRopeTower
 
 
 class SlotState:
-    """The device's side of every request, by slot. Steps advance it without the host."""
+    """The device's side of every request, by slot. Steps advance it without the host.
 
-    def __init__(self, layout: CacheLayout, vocab_size: int, sampler: Sampler) -> None:
+    Under M-RoPE, an image takes fewer positions than cache cells. After the prompt, the gap is a constant shift.
+    """
+
+    def __init__(self, layout: CacheLayout, vocab_size: int, sampler: Sampler, m_rope: MRopeTower | None) -> None:
         self.layout, self.device, self.ops = layout, layout.device, sampler.ops
+        self.m_rope = m_rope
+        self.prompt_positions: dict[int, np.ndarray] = {}  # [3, L] by slot, under M-RoPE
         with layout.device:
             self.page_table = torch.full((layout.slots, layout.pages_per_slot), SCRATCH_PAGE)
             self.tokens = torch.zeros(layout.slots, layout.pages_per_slot * layout.page_size, dtype=torch.int64)
@@ -45,6 +50,10 @@ class SlotState:
         self.stops.index_fill_(0, slots, False)
         stops = [r.slot * self.stops.shape[1] + token for r in requests for token in r.stop_ids]
         self.stops.view(-1).index_fill_(0, upload(stops, self.device), True)
+        if self.m_rope is not None:
+            positions, shifts = zip(*(self.m_rope.positions(r.prompt, [*(r.tiles or ())]) for r in requests))
+            self.prompt_positions.update(zip((request.slot for request in requests), positions))
+            self.shifts[slots] = upload(shifts, self.device)
 
     def window(self, slots: Tensor, width: int, drafts: Tensor | None = None) -> Window:
         """A chain of `width` tokens from each slot's anchor on."""
@@ -67,28 +76,8 @@ class SlotState:
         tokens, index, owner, *rows = uploaded
         self.tokens[owner, index] = tokens
         pages, width = (self.page_table, self.layout.page_size), int(counts.max())
-        cells = locate(*pages, owner, index)
-        return Batch(rows[0], rows[1], rows[2], width, index, index, cells, *pages, is_prefill=True), tokens
-
-
-class ShiftedSlotState(SlotState):
-    """For M-RoPE, where an image takes fewer positions than cache cells. After the prompt, the gap is constant."""
-
-    def __init__(self, layout: CacheLayout, vocab_size: int, sampler: Sampler, vision: MRopeTower) -> None:
-        super().__init__(layout, vocab_size, sampler)
-        self.vision = vision
-        self.prompt_positions: dict[int, np.ndarray] = {}  # [3, L] by slot
-
-    def admit(self, slots: Tensor, requests: Sequence[Request]) -> None:
-        super().admit(slots, requests)
-        shifts = []
-        for request in requests:
-            self.prompt_positions[request.slot], shift = self.vision.positions(request.prompt, [*(request.tiles or ())])
-            shifts.append(shift)
-        self.shifts[slots] = upload(shifts, self.device)
-
-    def prompt_batch(self, chunks: Sequence[Chunk]) -> tuple[Batch, Tensor]:
-        batch, tokens = super().prompt_batch(chunks)
-        pieces = [self.prompt_positions[request.slot][:, start:end] for request, start, end in chunks]
-        batch.positions = upload(np.concatenate(pieces, axis=1), self.device)
-        return batch, tokens
+        cells, positions = locate(*pages, owner, index), index
+        if self.m_rope is not None:
+            pieces = [self.prompt_positions[request.slot][:, start:end] for request, start, end in chunks]
+            positions = upload(np.concatenate(pieces, axis=1), self.device)
+        return Batch(rows[0], rows[1], rows[2], width, index, positions, cells, *pages, is_prefill=True), tokens

@@ -42,9 +42,8 @@ def above_rounding_noise(sensitivities: Mapping[tuple[str, str], float]) -> dict
 
 
 def token_weights(group: Pass) -> Tensor:
-    return torch.full((len(group.embeddings),), PROMPT_WEIGHT, device=group.scored.device).index_fill_(
-        0, group.scored, 1
-    )
+    weights = torch.full((len(group.embeddings),), PROMPT_WEIGHT, device=group.scored.device)
+    return weights.index_fill_(0, group.scored, 1)
 
 
 def watch(seen: InputStatistics, weights_by_pass: Iterator[Tensor], _layer: object, inputs: tuple[Tensor]) -> None:
