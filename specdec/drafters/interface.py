@@ -74,4 +74,4 @@ class Drafter(ABC):
 
     def _quantize(self, target: Target, body: str, head: str) -> None:
         """After `attach`: round the layers' weights, and a copy of the head. The target keeps its own."""
-        raise SpecdecError("Only DFlash drafters can be quantized: leave their formats at bf16.")
+        raise SpecdecError(f"{type(self).__name__} cannot be quantized: leave the drafter's formats at bf16.")

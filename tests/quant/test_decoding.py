@@ -81,8 +81,8 @@ def test_a_quantized_drafter_drafts_alike_and_cannot_change_the_output(tmp_path,
     assert isinstance(own.head, Linear) == (head == "bf16") and describe(engine.target.decoder) is None
 
 
-def test_only_dflash_drafters_take_a_format(original):
-    with pytest.raises(SpecdecError, match="Only DFlash"):
+def test_only_trained_drafters_take_a_format(original):
+    with pytest.raises(SpecdecError, match="ScriptedDrafter cannot be quantized"):
         plain = Engine.from_pretrained(original, device="cpu").generate(PROMPTS, PARAMS)
         Engine.from_pretrained(original, ScriptedDrafter(plain, [1]), "cpu", drafter_format="fp8")
     with pytest.raises(SpecdecError, match="drafter_format is 'int4'"):
