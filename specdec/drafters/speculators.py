@@ -35,6 +35,11 @@ def speculators_header(kind: str, drafts: int, target: TargetConfig) -> dict[str
     }
 
 
+def vocabulary_maps(vocabulary: list[int], size: int) -> dict[str, Tensor]:
+    ids = torch.tensor(vocabulary)
+    return {"d2t": ids - torch.arange(len(ids)), "t2d": torch.isin(torch.arange(size), ids)}
+
+
 def take_vocabulary(tensors: dict[str, Tensor], size: int, name: str | Path) -> list[int] | None:
     """Removes the two maps. `d2t` holds each draft token's distance to the target's."""
     offsets, _ = tensors.pop("d2t", None), tensors.pop("t2d", None)

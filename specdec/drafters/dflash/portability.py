@@ -9,6 +9,7 @@ from specdec.drafters.dflash.config import SLIDING, DFlashConfig
 from specdec.drafters.dflash.speculators import check_expressible, to_speculators_json
 from specdec.drafters.exportable import Export, Exportable
 from specdec.drafters.speculators import is_speculators
+from specdec.errors import SpecdecError
 from specdec.storage.files import read_json
 from specdec.storage.hub import read_tensors
 from specdec.targets.config import TargetConfig
@@ -21,6 +22,7 @@ class PortableDFlash(Exportable):
 
     layouts = ("dflash", "speculators")
     config: DFlashConfig
+    one_mask_in_vllm = True  # from the speculators layout, for all layers
 
     def export(self, layout: str, target: TargetConfig, load_target: Callable[[], Target]) -> Export:
         """With the full head, and with its target layers in order."""
@@ -41,12 +43,18 @@ class PortableDFlash(Exportable):
             export.no_sglang = "it ignores the drafter's input_embedding_scale."
             if not config.is_dflash2:
                 export.no_vllm = "it ignores a DFlash drafter's input_embedding_scale."
+        if config.sample_from_anchor and layout == "dflash":
+            raise SpecdecError(
+                f"{self.name} samples from the anchor, which the authors' code ignores: use export.layout=speculators."
+            )
         if layout == "speculators":
             check_expressible(config, self.name)
             export.config = to_speculators_json(config, target)
             export.no_sglang = "it does not read this layout. Use export.layout=dflash."
             if config.common_causality is None:
                 export.no_vllm = "in this layout it gives all layers one mask. Use export.layout=dflash."
+            if config.sample_from_anchor:
+                export.no_vllm = "it is not known to let a DFlash drafter sample from the anchor."
         return export
 
     def cautions(self, layout: str, target: Frontend) -> Iterator[str]:
@@ -55,7 +63,7 @@ class PortableDFlash(Exportable):
             yield f"Its mask token, {config.mask_token_id}, is also a token that ends the target's turns."
         if layout != "speculators":
             return
-        if config.common_causality is None:
+        if config.common_causality is None and self.one_mask_in_vllm:
             yield (
                 "It has mixed masks: its sliding layers are causal inside the block, and its full ones are not. "
                 "From this layout, vLLM makes them all causal."
@@ -72,14 +80,7 @@ class PortableDFlash(Exportable):
         raw, config = read_json(folder / "config.json"), self.config
         layers = raw["transformer_layer_config"] if is_speculators(raw) else raw
         ropes = [layers, *(layers.get(key) or {} for key in ("rope_parameters", "rope_scaling"))]
-        if not is_speculators(raw):
-            if any(name.endswith("_codebook.weight") for name, _ in read_tensors(folder)):
-                yield "The codebooks' names end in .weight, which serving engines do not load."
-            yield from misplaced_keys(raw, config)
-        elif config.common_causality == raw.get("sliding_window_non_causal", True):
-            yield (
-                "vLLM takes sliding_window_non_causal, or true without it, for all layers, and so gets the wrong mask."
-            )
+        yield from self.layout_faults(folder, raw)
         if config.sliding_window and SLIDING in config.layer_types and not layers.get("use_sliding_window"):
             yield "There is a sliding_window without use_sliding_window, so transformers drops it."
         if any(rope.get("partial_rotary_factor") not in (None, 1) or rope.get("mrope_section") for rope in ropes):
@@ -90,6 +91,17 @@ class PortableDFlash(Exportable):
             yield "No block_size is given, so each engine takes its own default."
         if list(config.target_layer_ids) != sorted(config.target_layer_ids):
             yield "The target layers are out of order, and an engine may collect them in order."
+
+    def layout_faults(self, folder: Path, raw: dict[str, Any]) -> Iterator[str]:
+        """Those that depend on the layout of `raw`, the folder's config.json."""
+        if not is_speculators(raw):
+            if any(name.endswith("_codebook.weight") for name, _ in read_tensors(folder)):
+                yield "The codebooks' names end in .weight, which serving engines do not load."
+            yield from misplaced_keys(raw, self.config)
+        elif self.config.common_causality == raw.get("sliding_window_non_causal", True):
+            yield (
+                "vLLM takes sliding_window_non_causal, or true without it, for all layers, and so gets the wrong mask."
+            )
 
 
 def misplaced_keys(raw: dict[str, Any], config: DFlashConfig) -> Iterator[str]:

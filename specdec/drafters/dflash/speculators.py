@@ -34,8 +34,8 @@ def to_authors_json(raw: dict[str, Any], name: str | Path) -> dict[str, Any]:
     }
 
 
-def check_expressible(config: DFlashConfig, name: object) -> None:
-    fix = "which the speculators layout cannot hold: use export.layout=dflash."
+def check_expressible(config: DFlashConfig, name: object, other_layout: str = "dflash") -> None:
+    fix = f"which the speculators layout cannot hold: use export.layout={other_layout}."
     require(not (config.is_causal and FULL in config.layer_types), f"{name} has causal full layers, {fix}")
     for key in SCALE_KEYS:
         neutral = (None, 0) if key == "final_logit_softcapping" else (None, 1)

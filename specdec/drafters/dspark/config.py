@@ -1,14 +1,15 @@
 """A DSpark drafter's architecture, and the two layouts of the config.json that holds it."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from specdec.drafters.dflash.config import BLOCK_KEYS, DFlashConfig
-from specdec.drafters.dflash.speculators import to_authors_json
-from specdec.drafters.speculators import is_speculators
+from specdec.drafters.dflash.speculators import to_authors_json, to_speculators_json
+from specdec.drafters.speculators import is_speculators, speculators_header
 from specdec.errors import require, require_choice
+from specdec.targets.config import TargetConfig
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +63,15 @@ class DSparkConfig(DFlashConfig):
             "dspark_bonus_anchor": not self.sample_from_anchor,  # all that vLLM 0.26 reads of the two
             "tie_word_embeddings": False,
         }
+
+    def to_speculators_json(self, target: TargetConfig) -> dict[str, Any]:
+        backbone = DFlashConfig(**{field.name: getattr(self, field.name) for field in fields(DFlashConfig)})
+        raw, nested = to_speculators_json(backbone, target), backbone.to_json()["dflash_config"]
+        # vLLM reads these only here. Without them, 0.26 expects as many of the target's layers as the drafter has.
+        for_vllm = {key: nested[key] for key in ("target_layer_ids", "mask_token_id", "causal") if key in nested}
+        raw["transformer_layer_config"]["dflash_config"] = for_vllm
+        header = speculators_header("dspark", self.block_size - 1, target)
+        return raw | header | self.head_json() | {"architectures": ["DSparkDraftModel"]}
 
     @classmethod
     def from_json(cls, raw: dict[str, Any], name: str | Path) -> "DSparkConfig":

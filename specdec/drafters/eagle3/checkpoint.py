@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from torch import Tensor, nn
 
 from specdec.drafters.checkpoint import read_weights
@@ -15,7 +14,7 @@ from specdec.drafters.eagle3.layouts import from_json, is_eagle3, to_flat_json, 
 from specdec.drafters.eagle3.model import Eagle3
 from specdec.drafters.exportable import Export, Exportable
 from specdec.drafters.folders import drafter_folder
-from specdec.drafters.speculators import take_vocabulary
+from specdec.drafters.speculators import take_vocabulary, vocabulary_maps
 from specdec.errors import require
 from specdec.layers.fusion import load_weights
 from specdec.ops.table import load_ops
@@ -102,9 +101,7 @@ class Eagle3Checkpoint(Exportable):
         copies = {f"{name}.weight": x for name, (_, x) in self.copies.items() if name != "lm_head" or self.has_head}
         if self.vocabulary is None:
             return self.tensors | copies
-        ids = torch.tensor(self.vocabulary)
-        maps = {"d2t": ids - torch.arange(len(ids)), "t2d": torch.isin(torch.arange(self.config.vocab_size), ids)}
-        return self.tensors | copies | maps
+        return self.tensors | copies | vocabulary_maps(self.vocabulary, self.config.vocab_size)
 
     @property
     def draft_vocab_size(self) -> int | None:
