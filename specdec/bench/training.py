@@ -18,14 +18,14 @@ from specdec.hardware import choose_dtype, describe_device, synchronize
 from specdec.keys import PathText, defaults
 from specdec.targets.frontend import EncodedPrompt
 from specdec.targets.target import Target
-from specdec.training.capture import EAGER_STEPS
 from specdec.training.examples import channel_scales
 from specdec.training.objective import Objective
 from specdec.training.online import FeatureReader, OnlineExamples
 from specdec.training.ranks import Ranks
-from specdec.training.responses import Response
+from specdec.training.regenerate import Response
 from specdec.training.settings import TrainSettings
 from specdec.training.trainer import Trainer
+from specdec.training.update import EAGER_STEPS
 
 # Dense BF16 TFLOP/s, as rated for the SXM cards, by the name that the driver gives.
 RATED = {"NVIDIA H100 80GB HBM3": 989.0, "NVIDIA H200": 989.0}

@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from specdec.drafters.checkpoint import Checkpoint, host_copies
+from specdec.drafters.checkpoint import Checkpoint, drafter_folder, host_copies
 from specdec.drafters.exportable import Exportable
-from specdec.drafters.folders import drafter_folder
 from specdec.drafters.methods import METHODS, is_trainable
 from specdec.drafters.speculators import is_speculators
 from specdec.drafters.vocabulary import VOCABULARY_FILE
@@ -20,11 +19,9 @@ from specdec.evaluation.evaluate import evaluate
 from specdec.evaluation.summary import require_lossless
 from specdec.export.launch_lines import launch_lines
 from specdec.export.model_card import model_card
-from specdec.jobs.drafters import DrafterSource
 from specdec.jobs.evaluation import trained_path, unseen_samples
 from specdec.jobs.job import Job
-from specdec.jobs.provenance import Provenance
-from specdec.jobs.resuming import evaluation_settings
+from specdec.jobs.resuming import Provenance, evaluation_settings
 from specdec.jobs.settings import Settings
 from specdec.keys import defaults
 from specdec.storage.claim import claimed
@@ -162,8 +159,8 @@ def measure(job: Job, exported: Checkpoint, original: Checkpoint, source: Path, 
         def recall(name: str, compute: Callable[[], Any]) -> Any:
             return stages.recall(f"{head} head, {name}", compute)
 
-        target, drafter = job.target(job.decoding_dtype), DrafterSource.of(checkpoint)
-        result = evaluate(target, drafter.new, encoded, job.params, engine, settings, recall)
+        target = job.target(job.decoding_dtype)
+        result = evaluate(target, checkpoint.new_drafter, encoded, job.params, engine, settings, recall)
         require_lossless(result)
         return result
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from specdec.data.samples import Sample, file_digest
 from specdec.data.split import select_samples
+from specdec.drafters.sources import new_drafter
 from specdec.engine.engine import Engine
 from specdec.errors import SpecdecError, require
 from specdec.evaluation.evaluate import describe_output
@@ -50,7 +51,7 @@ def main(settings: Settings) -> None:
 
 
 def generation_engine(job: Job) -> Engine:
-    drafter = job.new_drafter()
+    drafter = new_drafter(job.settings.drafter, job.frontend)
     job.engine.check_drafter(drafter)
     sized = replace(job.engine, max_batch=min(job.engine.max_batch, len(job.samples)))
     if job.settings.hints and job.has_pages:

@@ -11,6 +11,7 @@ import torch
 
 from specdec.data.loops import TOKENS_BETWEEN_LOOP_CHECKS, is_loop
 from specdec.data.samples import Sample, digest
+from specdec.drafters.sources import new_drafter
 from specdec.engine.engine import Engine
 from specdec.engine.output import Output
 from specdec.errors import require
@@ -78,7 +79,8 @@ def write_quantized(job: Job, quant: QuantSettings, stages: Stages, compared_wit
 
     `compared_with` is a hash of the drafter and the engine's settings.
     """
-    job.new_drafter()  # this and the split may be refused, so they come before the weights are read
+    # This and the split may be refused, so they come before the weights are read.
+    new_drafter(job.settings.drafter, job.frontend)
     config, (training, held_out) = job.frontend.config, job.split
     study = Study(job.target(job.decoding_dtype), quant, stages)
     study.check_room(job.out)
@@ -143,7 +145,7 @@ def answer(job: Job, engine: Engine, prompts: Mapping[int, EncodedPrompt], label
 
 def decode(job: Job, held_out: list[Answered], label: str) -> dict[str, Any]:
     prompts, responses = zip(*held_out)
-    drafter = job.new_drafter()
+    drafter = new_drafter(job.settings.drafter, job.frontend)
     engine = job.engine_for(job.split[1][: job.settings.evaluate.prompts])
     sized = replace(engine.steady(), max_batch=min(engine.max_batch, len(prompts)))
     decoder = Engine(job.target(job.decoding_dtype), drafter, sized)

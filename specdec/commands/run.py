@@ -5,7 +5,6 @@ from pathlib import Path
 from specdec.commands.report import report_run
 from specdec.evaluation.original import check_original
 from specdec.evaluation.summary import require_lossless
-from specdec.jobs.drafters import DrafterSource
 from specdec.jobs.evaluation import evaluate_drafter, groups_to_leave_out, unseen_samples
 from specdec.jobs.settings import Settings
 from specdec.jobs.training import TRAINING_OUTPUTS, plan_training, track_training, train_drafter
@@ -24,7 +23,7 @@ def main(settings: Settings) -> Path | None:
                 train_drafter(job, plan, tracker)
             if not job.ranks.is_main:
                 return None
-            result = evaluate_drafter(job, DrafterSource.of(job.read_drafter(folder)), unseen_samples(job, folder))
+            result = evaluate_drafter(job, job.read_drafter(folder), unseen_samples(job, folder))
             tracker.log_evaluation(result)
             report_run(job.out, tracker)
     require_lossless(result)

@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor, nn
 
-from specdec.drafters.folders import drafter_folder
 from specdec.drafters.interface import Drafter
 from specdec.drafters.vocabulary import read_vocabulary, write_vocabulary
 from specdec.errors import SpecdecError, require
 from specdec.storage.files import check_version, read_json, write_json, writing
-from specdec.storage.hub import read_tensors
+from specdec.storage.hub import SMALL_FILES, WEIGHTS, find_folder, read_tensors
 from specdec.storage.tensors import write_tensors
 from specdec.targets.config import TargetConfig
 from specdec.targets.target import Target
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
 METHOD_FILE = "method.json"  # in the folder of a drafter that only a user's class can decode with
 FORMAT_VERSION = 1  # of that file, and of a MethodConfig
 COPY_TOLERANCE = 0.01  # relative; BF16 rounds by less
+MASK_EMBEDDING_FILE = "mask_embedding.pt"  # where vLLM and SGLang find a trained embedding of the mask token
 
 
 @dataclass(frozen=True)
@@ -177,3 +177,9 @@ def read_weights(folder: Path, name: object) -> dict[str, Tensor]:
 
 def host_copies(tensors: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
     return {k: v.detach().to("cpu", dtype if v.is_floating_point() else v.dtype, copy=True) for k, v in tensors.items()}
+
+
+def drafter_folder(name: str | Path) -> Path:
+    """`name` is a hub id, a drafter's folder, or the folder of the run that made it."""
+    folder = find_folder(name, [*SMALL_FILES, *WEIGHTS, MASK_EMBEDDING_FILE])
+    return folder / "drafter" if not (folder / "config.json").exists() and (folder / "drafter").is_dir() else folder

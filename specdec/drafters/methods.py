@@ -3,13 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
-from specdec.drafters.checkpoint import FORMAT_VERSION, METHOD_FILE, Checkpoint, MethodConfig
+from specdec.drafters.checkpoint import FORMAT_VERSION, METHOD_FILE, Checkpoint, MethodConfig, drafter_folder
 from specdec.drafters.code import check_options, find_code
 from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
 from specdec.drafters.dflash.method import DFlash2Method, DFlashMethod
 from specdec.drafters.dspark.method import DSparkMethod
 from specdec.drafters.eagle3.method import Eagle3Method
-from specdec.drafters.folders import drafter_folder
 from specdec.drafters.settings import DrafterSettings
 from specdec.drafters.trainable import Method
 from specdec.errors import SpecdecError, require, require_choice

@@ -10,17 +10,16 @@ from typing import Any
 from specdec.data.documents import PageSample
 from specdec.data.samples import Sample
 from specdec.data.split import select_samples
-from specdec.drafters.folders import drafter_folder
+from specdec.drafters.checkpoint import Checkpoint, drafter_folder
 from specdec.drafters.methods import is_trainable, is_untrained
+from specdec.drafters.sources import Untrained, untrained_source
 from specdec.engine.settings import EngineSettings
 from specdec.errors import SpecdecError, require
 from specdec.evaluation.evaluate import evaluate
 from specdec.evaluation.original import compare_with_original, describe_quantization
 from specdec.evaluation.summary import print_summary
-from specdec.jobs.drafters import DrafterSource, untrained_source
 from specdec.jobs.job import Job
-from specdec.jobs.provenance import Provenance
-from specdec.jobs.resuming import evaluation_settings
+from specdec.jobs.resuming import Provenance, evaluation_settings
 from specdec.jobs.settings import Settings
 from specdec.report.pieces import Speller
 from specdec.storage.files import write_json
@@ -49,11 +48,11 @@ def beside_trained(settings: Settings) -> Settings:
     return replace(settings, out=str(out), evaluate=replace(settings.evaluate, held_out_from=other))
 
 
-def choose_drafter(job: Job) -> tuple[DrafterSource, list[Sample]]:
+def choose_drafter(job: Job) -> tuple[Checkpoint | Untrained, list[Sample]]:
     """With the prompts to measure it on."""
     if is_trainable(job.settings.drafter):
         path = trained_path(job)
-        return DrafterSource.of(job.read_drafter(path)), unseen_samples(job, path)
+        return job.read_drafter(path), unseen_samples(job, path)
     return untrained_source(job.settings.drafter, job.frontend), unseen_samples(job, None)
 
 
@@ -83,21 +82,23 @@ def unseen_samples(job: Job, drafter: str | Path | None) -> list[Sample]:
     return unseen[: job.settings.evaluate.prompts]
 
 
-def evaluate_drafter(job: Job, drafter: DrafterSource, samples: list[Sample]) -> dict[str, Any]:
+def evaluate_drafter(job: Job, drafter: Checkpoint | Untrained, samples: list[Sample]) -> dict[str, Any]:
     hinted = list(job.encode(samples, job.settings.hints))
     require(hinted, "None of the prompts to evaluate on could be read: see the lines above.")
     target, settings = job.target(job.decoding_dtype), job.settings.evaluate
     engine = job.engine_for(samples)
     path = drafter.name if is_trainable(job.settings.drafter) else job.settings.drafter.path
     stages = Stages(job.out / "eval.partial.jsonl", evaluation_settings(job, hinted, path), overwrite=True)
-    result = evaluate(target, drafter.new, hinted, job.params, engine, settings, stages.recall)
+    result = evaluate(target, drafter.new_drafter, hinted, job.params, engine, settings, stages.recall)
     result = {"target": job.settings.target.path, "drafter": drafter.name} | result
     compared = None
     if settings.original is not None:
         original = load_target(settings.original, job.device, job.decoding_dtype, job.settings.target.backend)
         prompts, texts = [replace(prompt, hint=()) for _, prompt in hinted], [row["text"] for row in result["outputs"]]
         compared = {"path": settings.original}
-        compared |= compare_with_original(original, drafter.new(), prompts, job.params, engine, texts, job.has_pages)
+        compared |= compare_with_original(
+            original, drafter.new_drafter(), prompts, job.params, engine, texts, job.has_pages
+        )
     result["quantization"] = describe_quantization(target, engine, compared)
     add_context(result, job, engine, hinted)
     write_json(job.out / "eval.json", result)

@@ -12,16 +12,17 @@ from specdec.engine.settings import EngineSettings
 from specdec.errors import require
 from specdec.jobs.training_job import TrainingJob
 from specdec.progress import progress_bar
+from specdec.storage.journal import Journal
 from specdec.training.checkpoints import Checkpoints
 from specdec.training.examples import Example, Examples, HeldExamples
 from specdec.training.given import GivenResponses
 from specdec.training.online import FeatureReader, OnlineExamples
-from specdec.training.regenerate import is_trainable, regenerate
-from specdec.training.responses import Response, ResponseFile
+from specdec.training.regenerate import Response, is_trainable, regenerate
 from specdec.training.shards import CachedExamples
 
 log = logging.getLogger(__name__)
 
+ResponseFile = Journal[Response]
 Responses = ResponseFile | GivenResponses
 
 
@@ -32,9 +33,13 @@ def open_responses(job: TrainingJob) -> Responses:
 def response_file(job: TrainingJob) -> ResponseFile:
     """With all that the ranks have written, in this attempt or an earlier one."""
     with job.ranks.main_first():
-        file = ResponseFile(job.out / "responses.jsonl", job.response_settings, job.settings.overwrite)
-        if job.ranks.is_main:
-            file.merge_parts(job.settings.overwrite)
+        file = Journal(job.out / "responses.jsonl", Response, job.response_settings, job.settings.overwrite)
+        for path in sorted(job.out.glob("responses.rank*.jsonl")) if job.ranks.is_main else ():
+            part = Journal(path, Response, job.response_settings, job.settings.overwrite)
+            for response in part.values():
+                if response.id not in file:
+                    file.append(response)
+            part.remove()
     return file
 
 
@@ -51,8 +56,9 @@ def answer_prompts(
     job: TrainingJob, file: ResponseFile, layers: Sequence[int] = (), replayed: Container[str] = ()
 ) -> tuple[ResponseFile, dict[str, Example]]:
     """The file with every rank's responses, and with `layers` this rank's examples."""
-    known, ranks = file.responses, job.ranks
-    keep = file.append if ranks.count == 1 else file.part(ranks.index).append
+    known, ranks = file, job.ranks
+    part = job.out / f"responses.rank{ranks.index}.jsonl"
+    keep = file.append if ranks.count == 1 else Journal(part, Response, file.made_with).append
 
     def run(samples: list[Sample], replayed: Container[str]) -> dict[str, Example]:
         if not samples:
@@ -71,7 +77,7 @@ def answer_prompts(
 
     file = response_file(job) if ranks.count > 1 else file
     count = tokens = loops = 0
-    for response in (file.responses[sample.id] for sample in job.parts[0] if sample.id in file.responses):
+    for response in (file[sample.id] for sample in job.parts[0] if sample.id in file):
         count, tokens, loops = count + 1, tokens + len(response.token_ids), loops + (response.finish_reason == "loop")
     log.info("%s: %d responses, %d tokens, %d loops left out", file.path, count, tokens, loops)
     return file, examples
@@ -83,7 +89,7 @@ def gather_examples(job: TrainingJob, source: Responses, layers: Sequence[int], 
     elif job.settings.train.features == "memory":
         examples = recorded_examples(job, source, layers, checkpoints)
     else:
-        responses = answer_prompts(job, source)[0].responses
+        responses = answer_prompts(job, source)[0]
         examples = prefilled_examples(job, responses, layers, job.engine_for(job.parts[0]))
     found = job.ranks.sum(torch.tensor(len(examples.sizes)))
     require(found, "No response has two tokens and no loop: check the prompts and sampling.max_tokens.")
@@ -95,8 +101,8 @@ def recorded_examples(
 ) -> HeldExamples:
     """The features that decoding leaves. A resumed run decodes what its first attempt did, to get the same bits."""
     first = checkpoints.run["first_decoded"]
-    first = len(file.responses) if first is None else first
-    if replayed := set(list(file.responses)[first:]):
+    first = len(file) if first is None else first
+    if replayed := set(list(file)[first:]):
         log.info("Decoding %d responses again, for the very features that training began with", len(replayed))
     by_id = answer_prompts(job, file, layers, replayed)[1]
     if job.ranks.is_main:

@@ -19,12 +19,10 @@ from specdec.data.reading import DEFAULT_PROMPTS, read_samples
 from specdec.data.samples import Sample, TextSample, extras_of
 from specdec.data.split import balanced, split_samples
 from specdec.drafters.checkpoint import Checkpoint
-from specdec.drafters.interface import Drafter
-from specdec.drafters.methods import is_trainable, is_untrained, read_checkpoint
+from specdec.drafters.methods import read_checkpoint
 from specdec.engine.settings import EngineSettings
 from specdec.errors import require
 from specdec.hardware import choose_device, choose_dtype
-from specdec.jobs.drafters import untrained_source
 from specdec.jobs.settings import Settings
 from specdec.sampling.params import SamplingParams
 from specdec.targets.config import read_target_config
@@ -139,14 +137,3 @@ class Job:
 
     def read_drafter(self, path: str | Path) -> Checkpoint:
         return read_checkpoint(path, self.frontend.config, self.settings.drafter)
-
-    def new_drafter(self) -> Drafter | None:
-        """To decode with."""
-        if is_untrained(self.settings.drafter):
-            return untrained_source(self.settings.drafter, self.frontend).new()
-        return None if self.given_drafter is None else self.given_drafter.new_drafter()
-
-    @cached_property
-    def given_drafter(self) -> Checkpoint | None:
-        drafter = self.settings.drafter
-        return self.read_drafter(drafter.path) if is_trainable(drafter) and drafter.path is not None else None

@@ -1,20 +1,52 @@
 """What a command's results depend on. Stored work is taken up again only while all of it is unchanged."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
 from specdec.data.samples import Sample, digest, file_digest
-from specdec.drafters.folders import drafter_folder
+from specdec.drafters.checkpoint import drafter_folder
+from specdec.errors import require
 from specdec.hardware import describe_device
 from specdec.jobs.job import Job
+from specdec.storage.files import check_version, read_json, write_json
 from specdec.storage.hub import fingerprint
 from specdec.targets.frontend import EncodedPrompt
 
 # Beside the weights, these decide how a model reads and writes.
 MODEL_FILES = ("*config.json", "tokenizer.*", "chat_template.*", "draft_vocabulary.json")
+PROVENANCE_FILE = "training.json"
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Provenance:
+    """How a drafter was made, kept beside its weights. It spares a rerun, and keeps evaluation off its prompts."""
+
+    made_with: dict[str, Any]
+    groups: list[str]  # hashes of the prompts and documents that it was trained on
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / PROVENANCE_FILE, {"format_version": FORMAT_VERSION, **vars(self)})
+
+    @classmethod
+    def read(cls, folder: Path) -> "Provenance | None":
+        """None for a drafter that was trained elsewhere."""
+        if not (path := folder / PROVENANCE_FILE).exists():
+            return None
+        content = read_json(path)
+        check_version(content, FORMAT_VERSION, path)
+        require(content.keys() >= {"made_with", "groups"}, f"{path} is damaged: restore or delete it.")
+        return cls(content["made_with"], content["groups"])
+
+
+def sampling_settings(job: Job) -> dict[str, Any]:
+    return {
+        "sampling": asdict(job.params) | ({} if job.params.temperature else {"seed": None}),
+        "engine": {"max_len": job.settings.engine.max_len},  # it cuts responses as max_tokens does
+    }
 
 
 def output_settings(job: Job, samples: Sequence[Sample]) -> dict[str, Any]:
@@ -24,8 +56,7 @@ def output_settings(job: Job, samples: Sequence[Sample]) -> dict[str, Any]:
     return {
         "target_fingerprint": model_fingerprint(settings.target.path, config.folder, config.adapter),
         "target": target | {"dtype": str(job.decoding_dtype).removeprefix("torch.")},
-        "sampling": asdict(job.params) | ({} if job.params.temperature else {"seed": None}),
-        "engine": {"max_len": settings.engine.max_len},  # it cuts responses as max_tokens does
+        **sampling_settings(job),
         "data": {key: value for key, value in asdict(settings.data).items() if key not in ("path", "workers")},
         "data_fingerprint": digest([sample.id for sample in samples]),
     }

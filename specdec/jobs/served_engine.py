@@ -4,12 +4,10 @@ import sys
 from dataclasses import replace
 from typing import Any
 
-from specdec.drafters.interface import Drafter
-from specdec.drafters.methods import is_untrained, read_checkpoint
 from specdec.drafters.settings import DrafterSettings
+from specdec.drafters.sources import new_drafter
 from specdec.engine.engine import Engine
 from specdec.engine.settings import EngineSettings
-from specdec.jobs.drafters import untrained_source
 from specdec.server.worker import run_worker
 from specdec.targets.config import read_target_config
 from specdec.targets.frontend import Frontend
@@ -23,21 +21,13 @@ def load_engine(keys: dict[str, Any]) -> Engine:
     own = TargetSettings(**keys["target"])
     # What is ignored has been named by the first process.
     frontend = Frontend(read_target_config(own.path), "apply" if own.generation_config == "apply" else None)
-    drafter = load_drafter(DrafterSettings(**keys["drafter"]), frontend)
+    drafter = new_drafter(DrafterSettings(**keys["drafter"]), frontend)
     settings = EngineSettings(**keys["engine"])
     settings.check_drafter(drafter)
     if settings.max_len is None and frontend.config.reads_images:
         settings = replace(settings, max_len=min(MAX_LEN_WITH_IMAGES, frontend.config.max_positions))
     target = load_target(frontend, keys["device"], own.dtype, own.backend, own.execution())
     return Engine(target, drafter, settings.taking_hints(frontend.config, drafter))
-
-
-def load_drafter(settings: DrafterSettings, frontend: Frontend) -> Drafter | None:
-    if is_untrained(settings):
-        return untrained_source(settings, frontend).new()
-    if settings.kind == "none" or settings.path is None:
-        return None
-    return read_checkpoint(settings.path, frontend.config, settings).new_drafter()
 
 
 if __name__ == "__main__":

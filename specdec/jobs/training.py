@@ -8,12 +8,11 @@ from typing import Any
 import torch
 
 from specdec.data.samples import digest
+from specdec.drafters.checkpoint import drafter_folder
 from specdec.drafters.code import code_fingerprint
-from specdec.drafters.folders import drafter_folder
 from specdec.errors import SpecdecError, require
 from specdec.jobs.examples import Responses, gather_examples, open_responses
-from specdec.jobs.provenance import Provenance
-from specdec.jobs.resuming import model_fingerprint
+from specdec.jobs.resuming import Provenance, model_fingerprint
 from specdec.jobs.training_job import TrainingJob
 from specdec.jobs.validation import Validation
 from specdec.storage.files import first_difference, replacing_folder, require_room

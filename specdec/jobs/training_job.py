@@ -2,25 +2,27 @@
 
 import os
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
 from specdec.data.samples import Sample, digest
 from specdec.data.split import split_samples
-from specdec.drafters.methods import new_method
+from specdec.drafters.checkpoint import Checkpoint
+from specdec.drafters.methods import is_trainable, new_method
 from specdec.drafters.trainable import Method
 from specdec.errors import SpecdecError, require
 from specdec.hardware import choose_device
-from specdec.jobs.default_objective import with_defaults
 from specdec.jobs.job import Job
-from specdec.jobs.resuming import model_fingerprint
+from specdec.jobs.resuming import Provenance, model_fingerprint, sampling_settings
 from specdec.jobs.settings import Settings
 from specdec.progress import console
 from specdec.sampling.rules import Rules
 from specdec.storage.claim import claimed
+from specdec.storage.files import read_json
 from specdec.storage.hub import fingerprint
 from specdec.training.ranks import join_ranks
+from specdec.training.settings import PLAIN_OBJECTIVE
 
 
 class TrainingJob(Job):
@@ -31,6 +33,11 @@ class TrainingJob(Job):
         console.quiet = not self.ranks.is_main
         super().__init__(settings)
         self.settings = with_defaults(self, self.device.type == "cuda")
+
+    @cached_property
+    def given_drafter(self) -> Checkpoint | None:
+        drafter = self.settings.drafter
+        return self.read_drafter(drafter.path) if is_trainable(drafter) and drafter.path is not None else None
 
     @cached_property
     def method(self) -> Method:
@@ -58,18 +65,46 @@ class TrainingJob(Job):
 
     @cached_property
     def response_settings(self) -> dict[str, Any]:
-        sampling = asdict(self.params) | ({} if self.params.temperature else {"seed": None})
-        engine = {"max_len": self.settings.engine.max_len}  # it cuts responses as max_tokens does
         path, config = self.settings.target.path, self.frontend.config
         weights = fingerprint(path)
         if (rules := self.frontend.generation.rules) != Rules():  # no key of its own, which earlier runs would lack
             weights += f" with the rules {digest(asdict(rules))} of its generation config"
         # With the same weights, another template or tokenizer gives other responses.
         files = model_fingerprint(path, config.folder, config.adapter)
-        return {"target_fingerprint": weights, "target_files": files, "sampling": sampling, "engine": engine}
+        return {"target_fingerprint": weights, "target_files": files, **sampling_settings(self)}
 
 
 def claimed_for_ranks(out: str, *outputs: str) -> AbstractContextManager[None]:
     """The first rank of a launch claims for all. The others write nothing until they have met it."""
     is_first = "LOCAL_RANK" not in os.environ or os.environ.get("RANK", "0") == "0"
     return claimed(out, *outputs) if is_first else nullcontext()
+
+
+def with_defaults(job: TrainingJob, on_gpu: bool) -> Settings:
+    """For the keys that are `auto` or unset. A run in `out` keeps its own, whatever the defaults were when it began."""
+    train, drafter = job.settings.train, job.settings.drafter
+    earlier = {} if job.settings.overwrite else earlier_settings(job)
+    chosen = (PLAIN_OBJECTIVE | earlier["train"]) if "train" in earlier else best_objective(job, on_gpu)
+    train = replace(train, **{name: chosen[name] for name in train.left_to_us})
+    if drafter.block_size is None and (start := job.given_drafter):
+        drafter = replace(drafter, block_size=earlier.get("drafter", {}).get("block_size", start.block_size))
+    return replace(job.settings, train=train, drafter=drafter)
+
+
+def best_objective(job: Job, on_gpu: bool) -> dict[str, Any]:
+    """No choice depends on another part of the objective, so that an ablation changes one thing."""
+    swept = on_gpu and not job.has_pages  # the sweep of objectives is of text on a GPU
+    has_plain_logits = not job.frontend.config.why_generic
+    wants_decay = job.settings.train.decay_gamma is not None
+    return PLAIN_OBJECTIVE | {
+        "loss": "kl" if swept and has_plain_logits else "cross_entropy",
+        "slot_weights": "dpace" if swept and not wants_decay else "decay",
+    }
+
+
+def earlier_settings(job: Job) -> dict[str, Any]:
+    if finished := Provenance.read(job.out / "drafter"):
+        return finished.made_with
+    if (unfinished := job.out / "checkpoints" / "run.json").exists():
+        return read_json(unfinished).get("made_with", {})
+    return {}

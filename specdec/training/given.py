@@ -7,7 +7,7 @@ from specdec.data.samples import Sample
 from specdec.errors import SpecdecError, require
 from specdec.targets.frontend import Frontend
 from specdec.targets.replies import ReplyWriter
-from specdec.training.responses import Response
+from specdec.training.regenerate import Response
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,10 @@
 
 import logging
 import math
-from collections.abc import Callable
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from time import perf_counter
 from typing import NoReturn
 
@@ -12,7 +15,6 @@ from torch import Tensor
 from specdec.errors import SpecdecError
 from specdec.progress import progress_bar
 from specdec.training.checkpoints import Checkpoints, TrainingState
-from specdec.training.signals import deferred_signals
 from specdec.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -86,3 +88,20 @@ class Loop:
                 self.checkpoints.note(diverged=True)
         kept = "".join(f", and the run goes on from {path}" for path in self.checkpoints.paths()[:1])
         raise SpecdecError(f"The loss is not finite by step {self.trainer.step}: lower train.learning_rate{kept}.")
+
+
+@contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Yields a list that collects SIGTERM and Ctrl-C, so that a step can end first. A second Ctrl-C acts at once."""
+    received: list[int] = []
+
+    def note(number: int, _frame: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    with ExitStack() as on_exit:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                on_exit.callback(signal.signal, number, signal.signal(number, note) or signal.SIG_DFL)
+        yield received

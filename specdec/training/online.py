@@ -16,8 +16,7 @@ from specdec.sampling.params import SamplingParams
 from specdec.targets.frontend import EncodedPrompt
 from specdec.targets.target import Target
 from specdec.training.examples import Example, Examples
-from specdec.training.regenerate import with_response
-from specdec.training.responses import Response
+from specdec.training.regenerate import Response, with_response
 
 Encode = Callable[[Sequence[Sample]], Iterable[tuple[Sample, EncodedPrompt]]]
 

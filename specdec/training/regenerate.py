@@ -1,7 +1,7 @@
 """The target answers the training prompts, and its features are kept as it does."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import tee
 from time import perf_counter
 
@@ -15,7 +15,15 @@ from specdec.sampling.params import SamplingParams
 from specdec.targets.frontend import EncodedPrompt
 from specdec.targets.target import Target
 from specdec.training.examples import Example
-from specdec.training.responses import Response
+
+
+@dataclass
+class Response:
+    id: str  # the sample's
+    name: str
+    token_ids: list[int]
+    text: str
+    finish_reason: str  # "stop", "length" or "loop"
 
 
 def regenerate(

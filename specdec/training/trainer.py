@@ -12,14 +12,13 @@ from specdec.drafters.losses import batch_weight
 from specdec.drafters.trainable import TrainingBatch
 from specdec.errors import require
 from specdec.training.batches import Lane, idle_batch, training_batches
-from specdec.training.capture import CapturedStep
 from specdec.training.checkpoints import TrainingState
 from specdec.training.examples import Examples
 from specdec.training.objective import Objective
 from specdec.training.optimizers import learning_rate
 from specdec.training.ranks import Ranks, launched_with
 from specdec.training.settings import TrainSettings
-from specdec.training.update import Update
+from specdec.training.update import CapturedStep, Update
 from specdec.training.zero import ZeroUpdate
 
 

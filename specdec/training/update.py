@@ -1,6 +1,6 @@
-"""From batches to new weights, in one process or under DDP."""
+"""From batches to new weights, in one process, as one CUDA graph, or under DDP."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -12,6 +12,9 @@ from specdec.errors import SpecdecError
 from specdec.training.objective import Objective
 from specdec.training.optimizers import new_optimizers
 from specdec.training.settings import TrainSettings
+
+# These compile the kernels and make the optimizers' state, neither of which can be captured.
+EAGER_STEPS = 2
 
 
 class Update:
@@ -73,3 +76,30 @@ class Update:
             elif kind != "weight":
                 steps = torch.tensor(float(step), device=self.device)
                 adamw.state[self.parameters[name]] |= {kind: tensor.to(self.device, copy=True), "step": steps}
+
+
+class CapturedStep:
+    """A training step as a CUDA graph. A small drafter's step is otherwise bound by the host's launches."""
+
+    def __init__(self, step: Callable[[TrainingBatch], dict[str, Tensor]], device: torch.device) -> None:
+        self.step, self.calls = step, 0
+        self.graph, self.stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+
+    def __call__(self, batch: TrainingBatch) -> dict[str, Tensor]:
+        """The figures are valid until the next call."""
+        self.calls += 1
+        if self.calls <= EAGER_STEPS:
+            torch.cuda.synchronize()
+            with torch.cuda.stream(self.stream):
+                figures = self.step(batch)
+            torch.cuda.synchronize()
+            return figures
+        if self.calls == EAGER_STEPS + 1:
+            self.batch = batch
+            with torch.cuda.graph(self.graph, stream=self.stream, capture_error_mode="relaxed"):
+                self.figures = self.step(batch)
+        for name, tensor in vars(batch).items():
+            if isinstance(tensor, Tensor):
+                getattr(self.batch, name).copy_(tensor)
+        self.graph.replay()
+        return self.figures

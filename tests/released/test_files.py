@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 
 from specdec import Engine, SamplingParams
 from specdec.data.reading import read_samples
+from specdec.drafters.checkpoint import drafter_folder
 from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
-from specdec.drafters.folders import drafter_folder
 from specdec.report.runs import read_run
 
 RUNS = ["dflash2", "dflash"]

@@ -10,7 +10,7 @@ import pytest
 import torch
 from runs import after_step, curve, rows, signalled, weights
 
-from specdec.training.responses import ResponseFile
+from specdec.storage.journal import Journal
 
 KILLED = "from runs import *; from specdec.cli import main\nwith signalled(4, 9): main()"
 EXACTLY = {"rtol": 0, "atol": 0}
@@ -56,14 +56,14 @@ def test_a_signal_saves_and_six_steps_equal_three_and_three(specdec, features, n
 
 
 def test_regeneration_goes_on_where_it_stopped(specdec):
-    append = ResponseFile.append
+    append = Journal.append
 
     def until_five(file, response):
-        if len(file.responses) == 5:
+        if len(file) == 5:
             raise KeyboardInterrupt
         append(file, response)
 
-    with patch.object(ResponseFile, "append", until_five):
+    with patch.object(Journal, "append", until_five):
         assert specdec("train")[0] == 130
     before = Path("out/responses.jsonl").read_bytes()
     status, stderr = specdec("train")

@@ -14,7 +14,7 @@ from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
 from specdec.drafters.losses import HeadDivergence, HeadLoss
 from specdec.drafters.vocabulary import Softmax
 from specdec.jobs import training_job
-from specdec.jobs.default_objective import with_defaults
+from specdec.jobs.training_job import with_defaults
 from specdec.ops.table import load_ops
 
 BRIEF = ["train.steps=1", "data.max_train=2"]

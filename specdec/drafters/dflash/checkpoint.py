@@ -7,13 +7,12 @@ from typing import Any, Self
 
 from torch import nn
 
-from specdec.drafters.checkpoint import read_weights
+from specdec.drafters.checkpoint import MASK_EMBEDDING_FILE, drafter_folder, read_weights
 from specdec.drafters.dflash.config import DFlashConfig
 from specdec.drafters.dflash.drafter import DFlashDrafter
 from specdec.drafters.dflash.model import DFlashModel
 from specdec.drafters.dflash.portability import PortableDFlash
 from specdec.drafters.dflash.speculators import to_authors_json
-from specdec.drafters.folders import MASK_EMBEDDING_FILE, drafter_folder
 from specdec.drafters.speculators import is_speculators, take_vocabulary
 from specdec.drafters.vocabulary import read_vocabulary
 from specdec.errors import require

@@ -7,13 +7,12 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from specdec.drafters.checkpoint import read_weights
+from specdec.drafters.checkpoint import drafter_folder, read_weights
 from specdec.drafters.eagle3.config import Eagle3Config, usual_layers
 from specdec.drafters.eagle3.drafter import Eagle3Drafter
 from specdec.drafters.eagle3.layouts import from_json, is_eagle3, to_flat_json, to_speculators_json
 from specdec.drafters.eagle3.model import Eagle3
 from specdec.drafters.exportable import Export, Exportable
-from specdec.drafters.folders import drafter_folder
 from specdec.drafters.speculators import take_vocabulary, vocabulary_maps
 from specdec.errors import require
 from specdec.layers.fusion import load_weights

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from specdec.drafters.checkpoint import Checkpoint
 from specdec.drafters.code import check_options, find_code
 from specdec.drafters.interface import Drafter
+from specdec.drafters.methods import is_untrained, read_checkpoint
 from specdec.drafters.ngram import NgramDrafter
 from specdec.drafters.settings import DrafterSettings
 from specdec.drafters.small_model import ModelDrafter
@@ -17,16 +17,22 @@ from specdec.targets.frontend import Frontend
 
 
 @dataclass
-class DrafterSource:
+class Untrained:
+    """A baseline or a user's `Drafter`, in the place of a `Checkpoint`."""
+
     name: str
-    new: Callable[[], Drafter]  # each engine needs its own
-
-    @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "DrafterSource":
-        return cls(checkpoint.name, checkpoint.new_drafter)
+    new_drafter: Callable[[], Drafter]
 
 
-def untrained_source(settings: DrafterSettings, target: Frontend) -> DrafterSource:
+def new_drafter(settings: DrafterSettings, target: Frontend) -> Drafter | None:
+    if is_untrained(settings):
+        return untrained_source(settings, target).new_drafter()
+    if settings.kind == "none" or settings.path is None:
+        return None
+    return read_checkpoint(settings.path, target.config, settings).new_drafter()
+
+
+def untrained_source(settings: DrafterSettings, target: Frontend) -> Untrained:
     """The class gets `options`, and `block_size` and `path` if it takes them."""
     kind = settings.kind
     require(kind != "model" or settings.path, "drafter=model needs a small model: give drafter.path=<id or folder>.")
@@ -41,7 +47,7 @@ def untrained_source(settings: DrafterSettings, target: Frontend) -> DrafterSour
     if isinstance(drafter, ModelDrafter):
         drafter.check_fits(target)
     name = settings.code or (f"model {settings.path}" if kind == "model" else kind)
-    return DrafterSource(name, partial(cls, **arguments))
+    return Untrained(name, partial(cls, **arguments))
 
 
 def import_drafter(code: str | None) -> type[Drafter]:
