@@ -96,7 +96,8 @@ def read_checkpoint(
         raise SpecdecError(
             f"{name} was trained with {trained_with.code}: name that class with drafter.code=, or method= in Python."
         )
-    layouts = [cls.checkpoint_class if cls else Checkpoint, Checkpoint, *(m.checkpoint_class for m in METHODS.values())]
+    layouts: list[type[Checkpoint]] = [cls.checkpoint_class, Checkpoint] if cls else [Checkpoint]
+    layouts += [method.checkpoint_class for method in METHODS.values()]
     # DFlash's reader says best what an unknown config lacks.
     layout = next((layout for layout in layouts if layout.recognises(raw)), DFlashCheckpoint)
     checkpoint = layout.read(name)
