@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from tiny import save_target
 from tiny_eagle3 import Oracle, flatten, save_eagle3
+from transformers import AutoConfig
 
 from specdec import Engine, SamplingParams, SpecdecError
 from specdec.drafters.eagle3.drafter import CHILDREN
@@ -226,9 +227,10 @@ def test_a_published_flat_config_may_leave_most_unsaid(tmp_path):
 def test_layer_ids_count_by_where_they_stand(tmp_path, target):
     nested = {"eagle_aux_hidden_state_layer_ids": [0, 2]}
     folder = flatten(save_eagle3(tmp_path, target), eagle_config=nested)
-    checkpoint = read_checkpoint(folder, read_target_config(target))
-    assert checkpoint.config.target_layer_ids == (0, 2)
+    checkpoint = read_checkpoint(folder, config := read_target_config(target))
+    assert checkpoint.config.target_layer_ids == (0, 2) and "vLLM" in next(checkpoint.faults(folder, config))
     checkpoint.save(folder)
+    assert not list(checkpoint.faults(folder, config)) and AutoConfig.from_pretrained(folder).model_type == "llama"
     raw = json.loads((folder / "config.json").read_text())
     assert raw["eagle_aux_hidden_state_layer_ids"] == [1, 3] and raw["num_aux_hidden_states"] == 2
     assert raw["eagle_config"].items() >= nested.items()

@@ -10,6 +10,7 @@ from tiny_eagle3 import Oracle, save_eagle3
 from specdec import Engine, SamplingParams
 from specdec.drafters.methods import new_method, read_checkpoint
 from specdec.engine.recorder import FeatureRecorder
+from specdec.targets.config import read_target_config
 from specdec.targets.target import load_target
 from specdec.training.batches import pack
 from specdec.training.examples import Example, HeldExamples
@@ -152,10 +153,13 @@ def test_computing_layers_again_keeps_the_gradients(folder, dtype):
     torch.testing.assert_close(again, plain)
 
 
-def test_a_run_trains_and_evaluates(specdec, tmp_path):
+def test_a_run_trains_evaluates_and_exports(specdec, tmp_path, tiny_target):
     keys = ["drafter=eagle3", "drafter.layers=1", "train.steps=30", "train.learning_rate=1e-2", "train.log_every=30"]
     assert specdec("run", *keys)[0] == 0
     assert json.loads((tmp_path / "out/eval.json").read_text())["acceptance_length"] > 1.2
+    assert specdec("export", "drafter.path=out", "drafter.block_size=7", "export.measure=false")[0] == 0
+    exported = read_checkpoint(tmp_path / "out/export/flat", read_target_config(tiny_target))
+    assert exported.block_size == 7 and exported.stored_tensors().keys() >= {"lm_head.weight", "d2t", "t2d"}
 
 
 @pytest.mark.gpu

@@ -1,6 +1,6 @@
 """EAGLE-3 on disk. We save the flat layout, which vLLM and SGLang load as it is, and read that of `speculators` too."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from specdec.drafters.checkpoint import drafter_folder, read_weights
 from specdec.drafters.eagle3.config import Eagle3Config, usual_layers
 from specdec.drafters.eagle3.drafter import Eagle3Drafter
-from specdec.drafters.eagle3.layouts import from_json, is_eagle3, to_flat_json, to_speculators_json
+from specdec.drafters.eagle3.layouts import LAYER_IDS, from_json, is_eagle3, to_flat_json, to_speculators_json
 from specdec.drafters.eagle3.model import Eagle3
 from specdec.drafters.exportable import Export, Exportable
-from specdec.drafters.speculators import take_vocabulary, vocabulary_maps
+from specdec.drafters.speculators import is_speculators, take_vocabulary, vocabulary_maps
 from specdec.errors import require
 from specdec.layers.fusion import load_weights
 from specdec.ops.table import load_ops
@@ -130,6 +130,16 @@ class Eagle3Checkpoint(Exportable):
             no_sglang=why_no_llama(config) or why_no_sglang(config, layout),
             sglang_flags=["--speculative-num-steps", str(config.block_size - 1), "--speculative-eagle-topk", "1"],
         )
+
+    def faults(self, folder: Path, target: TargetConfig) -> Iterator[str]:
+        raw, layers = read_json(folder / "config.json"), self.config.target_layer_ids
+        if is_speculators(raw) and "norm_before_residual" not in raw:
+            yield "It has no norm_before_residual, which vLLM then turns on."
+        nested, unusual = (raw.get("eagle_config") or {}).get(LAYER_IDS), layers != usual_layers(target.layers)
+        if not raw.get(LAYER_IDS) and nested:
+            yield f"It has {LAYER_IDS} only in eagle_config, so vLLM 0.26 reads other layers of the target."
+        if not is_speculators(raw) and (nested != list(layers) if nested else unusual):
+            yield f"Its eagle_config lacks {LAYER_IDS} {list(layers)}, so SGLang reads other layers of the target."
 
 
 def why_no_llama(config: Eagle3Config) -> str | None:

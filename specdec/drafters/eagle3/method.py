@@ -21,6 +21,8 @@ from specdec.errors import require
 from specdec.layers.fusion import split_projections
 from specdec.ops.table import load_ops
 
+KEY_GAIN = 1.5  # over PyTorch's first weights. With heads of 64, a row then scores about 6 more for itself
+
 
 @dataclass(kw_only=True)
 class Eagle3Method(Method):
@@ -67,16 +69,12 @@ class Eagle3Method(Method):
     def drafter(self, checkpoint: Checkpoint) -> Eagle3Drafter:
         return Eagle3Drafter(checkpoint)
 
-    @torch.no_grad()
     def initialize(self, model: Any) -> None:
         setup, start = self.setup, self.start
         self.input_scales = self.scales_after_norms(setup.channel_scales)
         self.own: dict[str, Tensor] = {}  # a published drafter's embeddings and head, which stay as they are
         if not isinstance(start, Eagle3Checkpoint):
-            model.norm.weight.copy_(setup.target.decoder.norm.weight)  # the scale that the head is used to
-            for layer in model.layers:  # every sublayer starts by adding nothing
-                layer.self_attn.o_proj.weight.zero_()
-                layer.mlp.down_proj.weight.zero_()
+            first_weights(model, setup.target.decoder.norm.weight)
             return
         start.check_copies(setup.target)
         start.fill(model)
@@ -134,3 +132,18 @@ class Eagle3Method(Method):
         copies = {name: (rows[name], weight) for name, weight in host_copies(self.own, dtype).items()}
         checkpoint = Eagle3Checkpoint(self.config, host_copies(tensors, dtype), setup.vocabulary, copies=copies)
         return checkpoint if setup.vocabulary is None else checkpoint.with_copies(setup.target)
+
+
+def first_weights(model: Any, final_norm: Tensor) -> None:
+    """Every sublayer starts by adding nothing, and a row by looking mostly at itself, as its queries equal its keys.
+
+    Attention is the only way in for a row's token, which the drafter would otherwise first have to find.
+    """
+    model.norm.weight.copy_(final_norm)  # the scale that the head is used to
+    for layer in model.layers:
+        layer.self_attn.o_proj.weight.zero_()
+        layer.mlp.down_proj.weight.zero_()
+    shape = model.config.shape
+    q, k, _ = model.layers[0].self_attn.qkv_proj.weight.split(shape.qkv_sizes)
+    k *= KEY_GAIN
+    q.view(shape.kv_heads, shape.heads // shape.kv_heads, -1).copy_(k.view(shape.kv_heads, 1, -1))
