@@ -16,7 +16,6 @@ from specdec import Engine, SamplingParams, SpecdecError
 from specdec.drafters.eagle3.drafter import CHILDREN
 from specdec.drafters.methods import read_checkpoint
 from specdec.engine.drafts import CHAIN, NO_DRAFT, tree_of
-from specdec.engine.readback import Readback
 from specdec.engine.settings import EngineSettings
 from specdec.ops.pick.noise import gumbel
 from specdec.ops.table import load_ops
@@ -115,16 +114,9 @@ def test_trees_and_hints_leave_the_right_context(target, saved, answers, variant
 def test_pauses_and_padding_leave_the_right_context(target, saved, answers, variant):
     """Overlap also runs rows that have ended, and keep nothing."""
     engine = Engine.from_pretrained(target, saved(variant), "cpu", draft="auto", overlap=True, **SIZES)
-    drafts, runner = cycle([CHAIN, *[NO_DRAFT] * 5, tree_of(8), NO_DRAFT, CHAIN, CHAIN]), engine._runner
-    launch, padding = engine._launch, [runner.state.padding_slot] * 2
-
-    def decode(requests, mode):
-        slots, draft = [request.slot for request in requests] + padding, next(drafts)
-        engine._automatic.update_drafter(slots, draft)
-        step = launch(slots, mode, draft)
-        return Readback(requests, step._replace(result=step.result[:-2], reach=None))
-
-    engine._decode, seen = decode, watch(engine)
+    drafts, automatic = cycle([CHAIN, *[NO_DRAFT] * 5, tree_of(8), NO_DRAFT, CHAIN, CHAIN]), engine._automatic
+    automatic.choose, automatic.record = lambda *_: next(drafts), lambda *_: None
+    automatic.batch_size, seen = 4, watch(engine)  # with padding rows
     assert [output.token_ids for output in engine.generate(PROMPTS * 2, PARAMS * 2)] == answers * 2
     check_logits(seen, Oracle(saved(variant), target))
 
@@ -204,12 +196,15 @@ def test_the_graph_takes_the_steps_of_the_references(target, saved, variant, dra
 def test_both_layouts_keep_a_drafter_whole(tmp_path, target, saved, variant):
     config = read_target_config(target)
     read_checkpoint(saved(variant), config).save(tmp_path / "flat")
-    torch.testing.assert_close(drafts_of(target, tmp_path / "flat"), drafts_of(target, saved(variant)))
+    torch.testing.assert_close(
+        drafts_of(target, tmp_path / "flat"), drafts_of(target, saved(variant)), atol=1e-4, rtol=0
+    )
     checkpoint = read_checkpoint(tmp_path / "flat", config)
+    assert list(checkpoint.config.target_layer_ids) == sorted(checkpoint.config.target_layer_ids)
     export = checkpoint.export("speculators", config, lambda: load_target(target, "cpu"))
     checkpoint.write(tmp_path / "back", export.config, export.tensors)
     logits = [Oracle(folder, target).unroll(PROMPTS[1], 3)[0] for folder in (saved(variant), tmp_path / "back")]
-    torch.testing.assert_close(*logits)
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
 
 
 def test_a_published_flat_config_may_leave_most_unsaid(tmp_path):

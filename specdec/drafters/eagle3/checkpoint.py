@@ -96,6 +96,16 @@ class Eagle3Checkpoint(Exportable):
             copies["embed_tokens"] = None, decoder.embed_tokens.weight.to("cpu", dtype)
         return replace(self, copies=copies)
 
+    def in_layer_order(self) -> Self:
+        """The same drafter for other engines, which join the features in the order of the target's layers."""
+        layers, tensors = self.config.target_layer_ids, dict(self.tensors)
+        order = [layers.index(layer) for layer in sorted(layers)]
+        for name in tensors.keys() & {"fc.weight", "input_norm.weight"}:
+            tensors[name] = tensors[name].unflatten(-1, (len(layers), -1))[..., order, :].flatten(-2)
+        if self.config.fc_norm:
+            tensors |= {f"fc_norm.{new}.weight": tensors[f"fc_norm.{old}.weight"] for new, old in enumerate(order)}
+        return replace(self, config=replace(self.config, target_layer_ids=tuple(sorted(layers))), tensors=tensors)
+
     def stored_tensors(self) -> dict[str, Tensor]:
         copies = {f"{name}.weight": x for name, (_, x) in self.copies.items() if name != "lm_head" or self.has_head}
         if self.vocabulary is None:
@@ -107,14 +117,15 @@ class Eagle3Checkpoint(Exportable):
         return len(self.copies["lm_head"][1]) if self.has_head else None
 
     def save(self, folder: Path) -> None:
-        self.write(folder, to_flat_json(self.config, self.draft_vocab_size), self.stored_tensors())
+        ordered = self.in_layer_order()
+        self.write(folder, to_flat_json(ordered.config, self.draft_vocab_size), ordered.stored_tensors())
 
     def export(self, layout: str, target: TargetConfig, load_target: Callable[[], Target]) -> Export:
         # speculators leaves what a file lacks uninitialised, and no engine takes a part of the target's head.
-        whole, config, is_flat = self, self.config, layout == "flat"
+        whole, is_flat = self.in_layer_order(), layout == "flat"
         if not is_flat or (not self.has_head and (self.vocabulary or "lm_head" in self.copies)):
-            whole = self.with_copies(load_target(), embeddings=not is_flat)
-        size = whole.draft_vocab_size
+            whole = whole.with_copies(load_target(), embeddings=not is_flat)
+        config, size = whole.config, whole.draft_vocab_size
         borrowed = [
             part for part, name in (("embeddings", "embed_tokens"), ("head", "lm_head")) if name not in whole.copies
         ]
@@ -135,6 +146,10 @@ class Eagle3Checkpoint(Exportable):
         raw, layers = read_json(folder / "config.json"), self.config.target_layer_ids
         if is_speculators(raw) and "norm_before_residual" not in raw:
             yield "It has no norm_before_residual, which vLLM then turns on."
+        if list(layers) != sorted(layers):
+            yield "Its target layers are out of order, and other engines read them in order."
+        if len(layers) != 3 and "num_aux_hidden_states" not in raw.get("transformer_layer_config", raw):
+            yield f"It reads {len(layers)} target layers and has no num_aux_hidden_states, so vLLM may expect 3."
         nested, unusual = (raw.get("eagle_config") or {}).get(LAYER_IDS), layers != usual_layers(target.layers)
         if not raw.get(LAYER_IDS) and nested:
             yield f"It has {LAYER_IDS} only in eagle_config, so vLLM 0.26 reads other layers of the target."
