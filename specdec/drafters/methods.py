@@ -100,7 +100,7 @@ def read_checkpoint(
     layouts += [method.checkpoint_class for method in METHODS.values()]
     # DFlash's reader says best what an unknown config lacks.
     layout = next((layout for layout in layouts if layout.recognises(raw)), DFlashCheckpoint)
-    checkpoint = layout.read(name)
+    checkpoint = layout.read(name).adapted(target, settings.block_size if settings and settings.path else None)
     checkpoint.check_fits(target)
     if cls is not None and (own := trained_with or settings):
         own = replace(

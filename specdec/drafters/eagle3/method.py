@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from specdec.drafters.checkpoint import Checkpoint, host_copies
@@ -95,8 +94,7 @@ class Eagle3Method(Method):
     def states(self, model: Any, batch: TrainingBatch) -> Tensor:
         """[A, T - 1, H], which the head reads. The context's rows need no rounds: they are only looked at."""
         embedding, rounds = self.own.get("embed_tokens", self.setup.embedding), self.block_size - 1
-        features = model.normed(self.features(batch)) * self.input_scales
-        states = model.fc(F.dropout(features, self.setup.settings.feature_dropout, model.training))
+        states = model.fc(model.normed(self.features(batch)) * self.input_scales)
         rows = Rows(batch, rounds, model.rotary)
         attend = RoundAttention(rows, slice(0, rows.context), {})
         model.remember(embedding[batch.next_tokens].to(states.dtype), states, attend, attend.write)
