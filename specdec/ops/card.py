@@ -41,11 +41,3 @@ def card_of(device: torch.device) -> Card:
     gpu = torch.cuda.get_device_properties(device)
     shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]  # torch's stub lacks it
     return Card(10 * gpu.major + gpu.minor, shared_bytes, gpu.multi_processor_count)
-
-
-def launch_options(device: torch.device, early: bool = True) -> dict[str, bool]:
-    """What every Triton kernel is launched with. One that may be `early` keeps to the rules in early_launch.py.
-
-    Fusing a product with a sum changes the rounding, and Triton's default for that depends on its version.
-    """
-    return {"launch_pdl": early and card_of(device).launches_early, "enable_fp_fusion": True}

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.ops.delta import NORM_EPS, DeltaInputs
-from specdec.ops.strides import dense_rows
+from specdec.ops.launch import dense_rows
 
 EPS = tl.constexpr(NORM_EPS)
 

@@ -10,8 +10,8 @@ from triton.language.target_info import cuda_capability_geq
 
 from specdec.ops.card import card_of
 from specdec.ops.formats import BLOCK, FP8, Activations, InputFormat, Quantized
+from specdec.ops.launch import INTERPRETED
 
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 FP4_SHRINK = tl.constexpr(128.0)  # `expand_fp4` gives values that are smaller by this
 
 

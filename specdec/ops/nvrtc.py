@@ -71,7 +71,7 @@ def build(source: str, arch: str) -> bytes:
 class Kernel:
     """A function of a cubin, loaded on one GPU. After any tensor maps, its parameters are pointers or 64-bit integers.
 
-    One that is launched `early` keeps to the rules in early_launch.py.
+    One that is launched `early` keeps to the rules in launch.py.
     """
 
     def __init__(

@@ -2,8 +2,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.card import launch_options
-from specdec.ops.early_launch import wait_for_inputs
+from specdec.ops.launch import launcher, wait_for_inputs
 
 
 @triton.jit(
@@ -54,7 +53,7 @@ def accept(
     assert lengths.is_contiguous() and budgets.is_contiguous(), "the state of the slots is updated in place"
     rows, width = window.shape
     out = picked.new_empty(rows, width + 2)
-    accept_kernel[(rows,)](
+    launcher(accept_kernel, rows)(
         window.contiguous(),
         picked.contiguous(),
         slots.contiguous(),
@@ -68,6 +67,5 @@ def accept(
         stops.stride(0),
         max(32, triton.next_power_of_2(width)),
         num_warps=1,
-        **launch_options(window.device),
     )
     return out

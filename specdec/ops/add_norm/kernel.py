@@ -3,11 +3,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.card import launch_options
-from specdec.ops.early_launch import wait_for_inputs
 from specdec.ops.formats import Activations, InputFormat
 from specdec.ops.formats_kernel import new_output, store_quantized
-from specdec.ops.strides import dense_rows
+from specdec.ops.launch import dense_rows, launcher, wait_for_inputs
 
 
 @triton.jit
@@ -48,7 +46,7 @@ def add_norm(
     normed = new_output(x, rows, hidden, into)
     totals = x.new_empty(rows, hidden, dtype=torch.float32)
     block = triton.next_power_of_2(hidden)
-    add_norm_kernel[(rows,)](
+    launcher(add_norm_kernel, rows)(
         x,
         None if residual is None else residual.contiguous(),
         weight.contiguous(),
@@ -60,6 +58,5 @@ def add_norm(
         block,
         **normed.options,
         num_warps=4 if block <= 2048 else 8,
-        **launch_options(x.device),
     )
     return normed.result, totals

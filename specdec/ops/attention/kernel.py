@@ -16,12 +16,11 @@ from torch import Tensor
 
 from specdec.errors import SpecdecError
 from specdec.ops.batch import Batch, lineage
-from specdec.ops.card import Card, card_of, launch_options
-from specdec.ops.early_launch import wait_for_inputs
+from specdec.ops.card import Card, card_of
 from specdec.ops.formats import Activations, InputFormat
 from specdec.ops.formats_kernel import channels_per_program, new_output, store_quantized, warps_for
+from specdec.ops.launch import dense_rows, launcher, wait_for_inputs
 from specdec.ops.quantize.kernel import quantize
-from specdec.ops.strides import dense_rows
 
 MAX_SPLITS = 32
 MOST_FUSED_SPLITS = 4  # a token's one program is slower at more than two launches are
@@ -291,7 +290,7 @@ def attention(
     parts = tokens * heads * splits if splits > 1 else 0
     split_outs = q.new_empty(parts, dim, dtype=torch.float32)
     split_log_sums = q.new_empty(parts, dtype=torch.float32)
-    attention_kernel[rows * kv_heads, query_tiles, splits](
+    launcher(attention_kernel, rows * kv_heads, query_tiles, splits)(
         q,
         keys,
         values,
@@ -320,13 +319,12 @@ def attention(
         num_warps=launch.warps,
         num_stages=launch.stages,
         maxnreg=launch.registers,
-        **launch_options(q.device),
     )
     if into is not None and splits <= MOST_FUSED_SPLITS:
         gate, width = None if gate is None else dense_rows(gate), heads * dim
         rounded, block = new_output(q, tokens, width, into), channels_per_program(width, CHUNK, into)
         row_sizes = *((0, 0) if gate is None else gate.stride()[:2]), splits, heads, dim, block
-        combine_quantized_kernel[tokens, triton.cdiv(width, block)](
+        launcher(combine_quantized_kernel, tokens, triton.cdiv(width, block))(
             out,
             split_outs,
             split_log_sums,
@@ -335,21 +333,14 @@ def attention(
             *row_sizes,
             **rounded.options,
             num_warps=warps_for(2 * block),
-            **launch_options(q.device),
         )
         return rounded.result
     if splits > 1:
         gate = None if gate is None else dense_rows(gate)
         block_s = 4 if splits <= 4 else 16 if splits <= 16 else MAX_SPLITS
         sizes = *((0, 0) if gate is None else gate.stride()[:2]), splits, heads, dim, block_s, block_d
-        combine_kernel[(tokens * heads,)](
-            split_outs,
-            split_log_sums,
-            gate,
-            out,
-            *sizes,
-            num_warps=max(1, block_s * block_d // 1024),
-            **launch_options(q.device),
+        launcher(combine_kernel, tokens * heads)(
+            split_outs, split_log_sums, gate, out, *sizes, num_warps=max(1, block_s * block_d // 1024)
         )
     elif gate is not None:  # a batch that needs no splits is too large to notice these launches
         out *= gate.sigmoid().flatten(1)

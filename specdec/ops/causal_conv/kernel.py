@@ -3,10 +3,8 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.ops.batch import Batch
-from specdec.ops.card import launch_options
-from specdec.ops.early_launch import wait_for_inputs
+from specdec.ops.launch import dense_rows, launcher, wait_for_inputs
 from specdec.ops.ring import MAX_WINDOW
-from specdec.ops.strides import dense_rows
 
 TOKENS, CHANNELS = 16, 128  # of one program
 
@@ -83,7 +81,6 @@ def causal_conv(x: Tensor, weight: Tensor, history: Tensor, batch: Batch) -> Ten
         ancestors, tokens = ancestors.contiguous(), max(tokens, triton.next_power_of_2(batch.width))
     sizes = channels, taps, history.shape[1], batch.width <= tokens, tokens, CHANNELS
     rows = batch.slots, batch.starts, batch.offsets, ancestors
-    causal_conv_kernel[triton.cdiv(channels, CHANNELS), triton.cdiv(batch.width, tokens), len(batch.slots)](
-        x, weight.contiguous(), history, out, *rows, x.stride(0), *sizes, **launch_options(x.device)
-    )
+    grid = triton.cdiv(channels, CHANNELS), triton.cdiv(batch.width, tokens), len(batch.slots)
+    launcher(causal_conv_kernel, *grid)(x, weight.contiguous(), history, out, *rows, x.stride(0), *sizes)
     return out

@@ -3,8 +3,7 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.ops.batch import Batch
-from specdec.ops.card import launch_options
-from specdec.ops.early_launch import wait_for_inputs
+from specdec.ops.launch import launcher, wait_for_inputs
 
 CHANNELS = 256  # of one program
 
@@ -47,7 +46,7 @@ def compact_pages(cache: Tensor, batch: Batch, nodes: Tensor) -> None:
     assert cache.is_contiguous(), "the cache is dense"
     (layers, cells, heads, dim), (rows, longest) = cache.shape, nodes.shape
     block_p = max(16, triton.next_power_of_2(longest))
-    compact_pages_kernel[rows, layers, triton.cdiv(heads * dim, CHANNELS)](
+    launcher(compact_pages_kernel, rows, layers, triton.cdiv(heads * dim, CHANNELS))(
         cache,
         batch.cells,
         nodes.contiguous(),
@@ -58,5 +57,4 @@ def compact_pages(cache: Tensor, batch: Batch, nodes: Tensor) -> None:
         block_p,
         CHANNELS,
         num_warps=block_p // 4,
-        **launch_options(cache.device),
     )

@@ -5,9 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.ops.batch import Batch
-from specdec.ops.card import launch_options
 from specdec.ops.compact_pages.kernel import move_entries
-from specdec.ops.early_launch import wait_for_inputs
+from specdec.ops.launch import launcher, wait_for_inputs
 
 
 @triton.jit(do_not_specialize=["slot_count", "width", "longest"], do_not_specialize_on_alignment=["slots"])
@@ -56,7 +55,7 @@ def compact_rings(
     (layers, slots, key_heads, size, key_dim), (heads, _, value_dim) = keys.shape, updates.shape[2:]
     (rows, longest), (history, channels) = nodes.shape, histories.shape[2:]
     extents = max(16, longest), max(key_dim, value_dim), triton.cdiv(channels, heads)
-    compact_rings_kernel[rows, layers, heads](
+    launcher(compact_rings_kernel, rows, layers, heads)(
         *rings,
         batch.slots,
         batch.starts,
@@ -64,5 +63,4 @@ def compact_rings(
         *(slots, batch.width, longest),
         *(size, history, key_heads, heads, key_dim, value_dim, channels),
         *map(triton.next_power_of_2, extents),
-        **launch_options(keys.device),
     )

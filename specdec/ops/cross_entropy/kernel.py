@@ -3,7 +3,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.card import launch_options
+from specdec.ops.launch import launcher
 
 # Large programs keep few rows in flight, so that the second pass finds much of its row in the L2 cache.
 CHUNK = 16384
@@ -43,14 +43,7 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     rows, vocabulary = logits.shape
     losses = logits.new_empty(rows, dtype=torch.float32)
     block = min(CHUNK, triton.next_power_of_2(vocabulary))
-    cross_entropy_kernel[(rows,)](
-        logits,
-        labels.contiguous(),
-        losses,
-        logits.stride(0),
-        vocabulary,
-        block,
-        num_warps=WARPS,
-        **launch_options(logits.device, early=False),
+    launcher(cross_entropy_kernel, rows, early=False)(
+        logits, labels.contiguous(), losses, logits.stride(0), vocabulary, block, num_warps=WARPS
     )
     return losses

@@ -11,10 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.card import launch_options
 from specdec.ops.cutoff import reference
-from specdec.ops.early_launch import wait_for_inputs
-from specdec.ops.strides import dense_rows
+from specdec.ops.launch import dense_rows, launcher, wait_for_inputs
 
 SMALLEST_CHUNK, LARGEST_CHUNK = 4096, 16384
 COLDEST = tl.constexpr(reference.COLDEST)
@@ -173,13 +171,13 @@ def cutoff(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, mi
     controls = [control.contiguous() for control in (temperature, top_k, top_p, min_p)]
     maxima, minima = (logits.new_empty(rows, chunks, dtype=torch.float32) for _ in range(2))
     counts, masses = (maxima.new_empty(rows, passes, chunks, 16) for _ in range(2))
-    out, stride, options = maxima.new_empty(rows), logits.stride(0), launch_options(logits.device)
+    out, stride = maxima.new_empty(rows), logits.stride(0)
 
-    chunk_maxima_kernel[rows, chunks](logits, maxima, stride, vocabulary, chunk, num_warps=8, **options)
+    launcher(chunk_maxima_kernel, rows, chunks)(logits, maxima, stride, vocabulary, chunk, num_warps=8)
     tensors, sizes = (logits, *controls, maxima, minima, counts, masses), (vocabulary, chunk, chunks, passes)
     for weigh in (False, True):
         for done in range(passes):
-            tally_kernel[rows, chunks](*tensors, stride, done, weigh, *sizes, **options)
+            launcher(tally_kernel, rows, chunks)(*tensors, stride, done, weigh, *sizes)
     dtype = getattr(tl, str(logits.dtype).removeprefix("torch."))
-    cutoff_kernel[(rows,)](*controls[1:3], minima, counts, masses, out, dtype, chunks, passes, **options)
+    launcher(cutoff_kernel, rows)(*controls[1:3], minima, counts, masses, out, dtype, chunks, passes)
     return out

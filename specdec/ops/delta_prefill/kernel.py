@@ -27,7 +27,7 @@ SETTINGS = {
 @cache
 def chunked_rule() -> Callable[..., tuple[Tensor, Tensor]]:
     """fla is imported late, for that takes seconds which dense targets need not wait."""
-    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # as `launch_options` asks for our own kernels
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # as `launcher` asks for our own kernels
     try:
         for path, wanted in SETTINGS.items():
             module, _, name = path.rpartition(".")

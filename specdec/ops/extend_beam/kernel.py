@@ -5,8 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.card import launch_options
-from specdec.ops.early_launch import wait_for_inputs
+from specdec.ops.launch import launcher, wait_for_inputs
 from specdec.ops.pick.noise_kernel import gumbel
 from specdec.ops.ranking import UNRANKED, to_columns, to_ranks
 
@@ -63,7 +62,5 @@ def extend_beam(
     assert max(nodes, count // nodes) <= MOST_NODES and width <= count, "the beam fits one program"
     paths, chosen = logprobs.new_empty(rows, count, dtype=torch.float32), tokens.new_empty(rows, width)
     inputs = (x.contiguous() for x in (scores, logprobs, tokens, temperature, seeds, indices))
-    extend_beam_kernel[(rows,)](
-        *inputs, paths, chosen, nodes, count // nodes, width, MOST_NODES, num_warps=1, **launch_options(scores.device)
-    )
+    launcher(extend_beam_kernel, rows)(*inputs, paths, chosen, nodes, count // nodes, width, MOST_NODES, num_warps=1)
     return paths, chosen

@@ -2,12 +2,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.card import launch_options
-from specdec.ops.early_launch import wait_for_inputs
 from specdec.ops.formats import Activations, InputFormat
 from specdec.ops.formats_kernel import channels_per_program, new_output, store_quantized, warps_for
+from specdec.ops.launch import dense_rows, launcher, wait_for_inputs
 from specdec.ops.quantize.kernel import quantize
-from specdec.ops.strides import dense_rows
 
 HEADS_PER_PROGRAM = 8
 
@@ -50,7 +48,7 @@ def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, into: InputF
         return quantize(gated_norm(x, gate, weight, eps), into)  # type: ignore[arg-type]
     out, block = new_output(x, tokens, heads * dim, into), channels_per_program(heads, HEADS_PER_PROGRAM, into)
     sizes, warps = (heads, dim, block, triton.next_power_of_2(dim)), 4 if into is None else warps_for(block * dim)
-    gated_norm_kernel[tokens, triton.cdiv(heads, block)](
+    launcher(gated_norm_kernel, tokens, triton.cdiv(heads, block))(
         x.contiguous(),
         gate,
         weight.contiguous(),
@@ -60,6 +58,5 @@ def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, into: InputF
         *sizes,
         **out.options,
         num_warps=warps,
-        **launch_options(x.device),
     )
     return out.result

@@ -11,11 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.ops import tree
-from specdec.ops.card import launch_options
-from specdec.ops.early_launch import wait_for_inputs
+from specdec.ops.launch import dense_rows, launcher, wait_for_inputs
 from specdec.ops.pick.noise_kernel import gumbel
 from specdec.ops.step import Window
-from specdec.ops.strides import dense_rows
 from specdec.ops.tree import Growth, Hint, Tree, levels_of
 
 RAREST = tl.constexpr(tree.RAREST)
@@ -143,7 +141,7 @@ def grow_kernel(
 
 
 def grow_tree(block: Window, candidates: Tensor, scores: Tensor, hint: Hint | None, nodes: int, growth: Growth) -> Tree:
-    anchors, options = block.anchors, launch_options(block.anchors.device)
+    anchors = block.anchors
     candidates, scores, (rows, drafted, k) = candidates.contiguous(), dense_rows(scores), candidates.shape
     levels = levels_of(drafted, hint, nodes)
     assert levels > 0 and nodes <= tree.MAX_NODES, "there is something to grow, and its ancestors fit"
@@ -151,7 +149,7 @@ def grow_tree(block: Window, candidates: Tensor, scores: Tensor, hint: Hint | No
     lengths, size = (drafted, hint.tokens.shape[1] if hint else 0), triton.next_power_of_2(k + 1)
 
     children = anchors.new_empty(rows, levels, k + 1, size, dtype=torch.int32)
-    sort_children_kernel[rows, levels, k + 1](
+    launcher(sort_children_kernel, rows, levels, k + 1)(
         candidates,
         scores,
         guesses,
@@ -166,9 +164,8 @@ def grow_tree(block: Window, candidates: Tensor, scores: Tensor, hint: Hint | No
         k,
         size,
         num_warps=max(1, size // 32),
-        **options,
     )
     drafts, parents, depths, ancestors = (anchors.new_empty(rows, n) for n in (nodes - 1, nodes, nodes, nodes))
     outputs, sizes = (drafts, parents, depths, ancestors), (*lengths, levels, nodes, k, size, 32 if nodes <= 32 else 64)
-    grow_kernel[(rows,)](children, candidates, guesses, *outputs, *sizes, num_warps=1, **options)
+    launcher(grow_kernel, rows)(children, candidates, guesses, *outputs, *sizes, num_warps=1)
     return Tree(*outputs, levels + 1)

@@ -4,8 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.card import launch_options
-from specdec.ops.early_launch import wait_for_inputs
+from specdec.ops.launch import launcher, wait_for_inputs
 
 BLOCK = 1024
 
@@ -37,7 +36,6 @@ def join_features(parts: Sequence[tuple[Tensor, Tensor | None]]) -> Tensor:
     summed = sum(1 << layer for layer, (_, residual) in enumerate(parts) if residual is not None)
     (tokens, hidden), layers = xs[0].shape, len(parts)
     out = xs[0].new_empty(tokens, layers * hidden)
-    join_features_kernel[tokens, layers, triton.cdiv(hidden, BLOCK)](
-        xs, residuals, out, summed, layers, hidden, BLOCK, **launch_options(out.device)
-    )
+    grid = tokens, layers, triton.cdiv(hidden, BLOCK)
+    launcher(join_features_kernel, *grid)(xs, residuals, out, summed, layers, hidden, BLOCK)
     return out

@@ -2,11 +2,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.card import launch_options
-from specdec.ops.early_launch import wait_for_inputs
 from specdec.ops.formats import Activations, InputFormat
 from specdec.ops.formats_kernel import channels_per_program, new_output, store_quantized, warps_for
-from specdec.ops.strides import dense_rows
+from specdec.ops.launch import dense_rows, launcher, wait_for_inputs
 
 CHUNK = 1024
 
@@ -53,15 +51,7 @@ def local_conv(x: Tensor, base: Tensor, delta: Tensor, block_size: int, into: In
     out, block = new_output(x, tokens, hidden, into), channels_per_program(hidden, CHUNK, into)
     strides = x.stride(0), delta.stride(0), delta.stride(1)
     sizes = block_size, hidden, taps, hidden // groups, block
-    local_conv_kernel[tokens, triton.cdiv(hidden, block)](
-        x,
-        base.contiguous(),
-        delta,
-        out.pointer,
-        *strides,
-        *sizes,
-        **out.options,
-        num_warps=warps_for(block),
-        **launch_options(x.device),
+    launcher(local_conv_kernel, tokens, triton.cdiv(hidden, block))(
+        x, base.contiguous(), delta, out.pointer, *strides, *sizes, **out.options, num_warps=warps_for(block)
     )
     return out.result

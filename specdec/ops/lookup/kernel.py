@@ -5,8 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.card import launch_options
-from specdec.ops.early_launch import wait_for_inputs
+from specdec.ops.launch import launcher, wait_for_inputs
 from specdec.ops.lookup import reference
 
 BLOCK = tl.constexpr(1024)
@@ -84,5 +83,5 @@ def lookup(
     logprobs = torch.empty_like(chain, dtype=torch.float32)
     tensors = hints, marks, tokens, slots.contiguous(), starts.contiguous(), chain, logprobs
     sizes = hints.stride(0), tokens.stride(0), count, triton.next_power_of_2(count)
-    lookup_kernel[(len(slots),)](*tensors, *sizes, num_warps=8, **launch_options(hints.device))
+    launcher(lookup_kernel, len(slots))(*tensors, *sizes, num_warps=8)
     return chain, logprobs

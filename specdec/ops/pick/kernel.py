@@ -5,11 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.card import card_of, launch_options
-from specdec.ops.early_launch import wait_for_inputs
+from specdec.ops.card import card_of
+from specdec.ops.launch import dense_rows, launcher, wait_for_inputs
 from specdec.ops.pick.noise_kernel import gumbel
 from specdec.ops.ranking import UNRANKED, to_columns, to_ranks
-from specdec.ops.strides import dense_rows
 
 CHUNK = 4096
 # The noise would take more registers, and leave too few greedy programs to keep the memory busy. Other cards than
@@ -62,7 +61,7 @@ def pick(logits: Tensor, temperature: Tensor, seeds: Tensor, indices: Tensor, cu
     chunks = triton.cdiv(vocabulary, CHUNK)
     winners = logits.new_empty(rows, chunks, dtype=torch.int64)
     tokens = logits.new_empty(rows, dtype=torch.int64)
-    chunk_winners_kernel[rows, chunks](
+    launcher(chunk_winners_kernel, rows, chunks)(
         logits,
         temperature.contiguous(),
         seeds.contiguous(),
@@ -73,9 +72,6 @@ def pick(logits: Tensor, temperature: Tensor, seeds: Tensor, indices: Tensor, cu
         vocabulary,
         CHUNK,
         maxnreg=REGISTERS if card_of(logits.device).is_hopper else None,
-        **launch_options(logits.device),
     )
-    row_winner_kernel[(rows,)](
-        winners, tokens, chunks, triton.next_power_of_2(chunks), num_warps=1, **launch_options(logits.device)
-    )
+    launcher(row_winner_kernel, rows)(winners, tokens, chunks, triton.next_power_of_2(chunks), num_warps=1)
     return tokens

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
+from specdec.ops.launch import INTERPRETED
 from specdec.ops.pick import noise
 
 BELOW_ONE = tl.constexpr(noise.BELOW_ONE)
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 LN_2 = tl.constexpr(0.6931471805599453)
 
 

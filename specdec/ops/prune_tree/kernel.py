@@ -4,8 +4,7 @@ import triton
 import triton.language as tl
 
 from specdec.ops import tree
-from specdec.ops.card import launch_options
-from specdec.ops.early_launch import wait_for_inputs
+from specdec.ops.launch import launcher, wait_for_inputs
 from specdec.ops.tree import MAX_NODES, DraftTree, Tree
 
 RAREST = tl.constexpr(tree.RAREST)
@@ -64,11 +63,11 @@ def prune_tree_kernel(
 
 
 def prune_tree(guesses: DraftTree, nodes: int, levels: int) -> Tree:
-    (rows, count), device = guesses.tokens.shape, guesses.tokens.device
+    rows, count = guesses.tokens.shape
     assert count > 0 and levels > 0 and nodes <= MAX_NODES, "there is something to take, and its ancestors fit"
     drafts, parents, depths, ancestors = (guesses.tokens.new_empty(rows, n) for n in (nodes - 1, nodes, nodes, nodes))
     block = max(64, triton.next_power_of_2(count))
-    prune_tree_kernel[(rows,)](
+    launcher(prune_tree_kernel, rows)(
         *(x.contiguous() for x in guesses),
         drafts,
         parents,
@@ -80,6 +79,5 @@ def prune_tree(guesses: DraftTree, nodes: int, levels: int) -> Tree:
         block,
         MAX_NODES,
         num_warps=max(1, block // 512),  # reductions within one warp need no shared memory
-        **launch_options(device),
     )
     return Tree(drafts, parents, depths, ancestors, levels + 1)

@@ -2,11 +2,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.card import launch_options
-from specdec.ops.early_launch import wait_for_inputs
 from specdec.ops.formats import Activations, InputFormat
 from specdec.ops.formats_kernel import channels_per_program, new_output, store_quantized, warps_for
-from specdec.ops.strides import dense_rows
+from specdec.ops.launch import dense_rows, launcher, wait_for_inputs
 
 CHUNK = 1024
 
@@ -34,14 +32,7 @@ def quantize(x: Tensor, into: InputFormat | None) -> Activations:
         return x
     x, (rows, width) = dense_rows(x), x.shape
     out, block = new_output(x, rows, width, into), channels_per_program(width, CHUNK, into)
-    quantize_kernel[rows, triton.cdiv(width, block)](
-        x,
-        out.pointer,
-        x.stride(0),
-        width,
-        block,
-        **out.options,
-        num_warps=warps_for(block),
-        **launch_options(x.device),
+    launcher(quantize_kernel, rows, triton.cdiv(width, block))(
+        x, out.pointer, x.stride(0), width, block, **out.options, num_warps=warps_for(block)
     )
     return out.result

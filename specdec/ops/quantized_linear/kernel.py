@@ -13,10 +13,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.card import Card, card_of, launch_options
-from specdec.ops.early_launch import wait_for_inputs
+from specdec.ops.card import Card, card_of
 from specdec.ops.formats import Activations, Quantized
 from specdec.ops.formats_kernel import FP4_SHRINK, expand_fp4, fragment_order
+from specdec.ops.launch import launcher, wait_for_inputs
 
 MAX_SPLITS = 8
 MAX_SPLIT_TILES = 4096
@@ -175,7 +175,7 @@ def quantized_linear(x: Activations, weight: Quantized, bias: Tensor | None, lau
 
     out = torch.empty(rows, channels, dtype=x.dtype, device=device)
     parts = out.new_empty(tiles * splits * launch.tokens * launch.channels if splits > 1 else 0, dtype=torch.float32)
-    quantized_linear_kernel[*grid, splits](
+    launcher(quantized_linear_kernel, *grid, splits)(
         *inputs,
         weight.codes,
         weight.row_scales,
@@ -195,6 +195,5 @@ def quantized_linear(x: Activations, weight: Quantized, bias: Tensor | None, lau
         BLOCK_K=launch.depth,
         num_warps=launch.warps,
         num_stages=launch.stages,
-        **launch_options(out.device),
     )
     return out

@@ -3,8 +3,7 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.ops.batch import Batch
-from specdec.ops.card import launch_options
-from specdec.ops.early_launch import wait_for_inputs
+from specdec.ops.launch import launcher, wait_for_inputs
 from specdec.ops.ring import FLUSH_AFTER
 
 
@@ -16,6 +15,4 @@ def replay_commit_kernel(folded: tl.tensor, slots: tl.tensor, starts: tl.tensor,
 
 
 def replay_commit(folded: Tensor, batch: Batch) -> None:
-    replay_commit_kernel[(len(batch.slots),)](
-        folded, batch.slots, batch.starts, FLUSH_AFTER, num_warps=1, **launch_options(folded.device)
-    )
+    launcher(replay_commit_kernel, len(batch.slots))(folded, batch.slots, batch.starts, FLUSH_AFTER, num_warps=1)

@@ -13,9 +13,9 @@ from specdec.ops import nvrtc
 from specdec.ops.batch import Batch
 from specdec.ops.card import card_of
 from specdec.ops.delta import NORM_EPS, DeltaInputs, DeltaShape
+from specdec.ops.launch import dense_rows
 from specdec.ops.replay_verify import kernel
 from specdec.ops.ring import FLUSH_AFTER, Ring
-from specdec.ops.strides import dense_rows
 
 log = logging.getLogger(__name__)
 

@@ -3,10 +3,9 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.ops.batch import Batch
-from specdec.ops.card import launch_options
 from specdec.ops.delta import DeltaInputs
 from specdec.ops.delta_kernel import input_arguments, inverse_norm, log_decay
-from specdec.ops.early_launch import wait_for_inputs
+from specdec.ops.launch import launcher, wait_for_inputs
 from specdec.ops.ring import FLUSH_AFTER, Ring
 
 COLUMNS, WARPS = 32, 4  # of one program; more columns of the state spill registers
@@ -138,15 +137,7 @@ def replay_verify(inputs: DeltaInputs, ring: Ring, batch: Batch, ancestors: Tens
     blocks = [max(SMALLEST_DOT, triton.next_power_of_2(extent)) for extent in extents]
     rows = batch.slots, batch.starts, None if ancestors is None else ancestors.contiguous()
     sizes = ring.size, FLUSH_AFTER, inputs.shape.key_heads, heads, key_dim, value_dim, (batch.width - 1).bit_length()
-    replay_verify_kernel[triton.cdiv(value_dim, blocks[-1]), heads, len(batch.slots)](
-        *input_arguments(inputs),
-        *ring,
-        *rows,
-        out,
-        batch.width,
-        *sizes,
-        *blocks,
-        num_warps=WARPS,
-        **launch_options(out.device),
+    launcher(replay_verify_kernel, triton.cdiv(value_dim, blocks[-1]), heads, len(batch.slots))(
+        *input_arguments(inputs), *ring, *rows, out, batch.width, *sizes, *blocks, num_warps=WARPS
     )
     return out

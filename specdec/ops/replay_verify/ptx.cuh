@@ -28,7 +28,7 @@ INLINE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory
 template <int PENDING>
 INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
 
-// As in early_launch.py.
+// As in launch.py.
 INLINE void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");

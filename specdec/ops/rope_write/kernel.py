@@ -4,9 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.card import launch_options
-from specdec.ops.early_launch import wait_for_inputs
-from specdec.ops.strides import dense_rows
+from specdec.ops.launch import dense_rows, launcher, wait_for_inputs
 
 
 @triton.jit
@@ -100,7 +98,7 @@ def rope_write(
     tokens, heads, dim = q.shape
     kv_heads = k.shape[1]
     out = q.new_empty(tokens, heads, dim)
-    rope_write_kernel[tokens, 3 if heads else 2](
+    launcher(rope_write_kernel, tokens, 3 if heads else 2)(
         q,
         k,
         v,
@@ -122,6 +120,5 @@ def rope_write(
         BLOCK_Q=triton.next_power_of_2(max(heads, 1)),
         BLOCK_KV=triton.next_power_of_2(kv_heads),
         BLOCK_D=triton.next_power_of_2(dim),
-        **launch_options(q.device),
     )
     return out

@@ -2,8 +2,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.card import launch_options
-from specdec.ops.early_launch import wait_for_inputs
+from specdec.ops.launch import launcher, wait_for_inputs
 
 BLOCK = 128
 
@@ -30,14 +29,6 @@ def rotation_kernel(
 def rotation(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
     count, half = len(positions), len(frequencies)
     out = frequencies.new_empty(count, 2 * half)
-    rotation_kernel[(triton.cdiv(count * half, BLOCK),)](
-        positions.contiguous(),
-        frequencies,
-        out,
-        float(scale),
-        count,
-        half,
-        BLOCK,
-        **launch_options(out.device),
-    )
+    programs = triton.cdiv(count * half, BLOCK)
+    launcher(rotation_kernel, programs)(positions.contiguous(), frequencies, out, float(scale), count, half, BLOCK)
     return out

@@ -9,8 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.card import launch_options
-from specdec.ops.early_launch import wait_for_inputs
+from specdec.ops.launch import launcher, wait_for_inputs
 from specdec.ops.pick.noise_kernel import gumbel
 from specdec.ops.ranking import to_columns, to_ranks
 
@@ -119,7 +118,7 @@ def selector_walk(
     choices = logits.new_empty(rows, slots, k, dtype=torch.int32)
     tokens = candidates.new_empty(rows, slots)
     scores = logits.new_empty(rows, slots, k, dtype=torch.float32)
-    transitions_kernel[rows, slots](
+    launcher(transitions_kernel, rows, slots)(
         logits.contiguous(),
         candidates,
         gates.contiguous(),
@@ -136,20 +135,9 @@ def selector_walk(
         rank,
         block_k,
         block_r,
-        **launch_options(logits.device),
     )
     # In a single warp the serial sums need no barriers.
-    walk_kernel[(rows,)](
-        candidates,
-        pair_scores,
-        choices,
-        tokens,
-        scores,
-        slots,
-        k,
-        block_s,
-        block_k,
-        num_warps=1,
-        **launch_options(logits.device),
+    launcher(walk_kernel, rows)(
+        candidates, pair_scores, choices, tokens, scores, slots, k, block_s, block_k, num_warps=1
     )
     return tokens, scores, pair_scores

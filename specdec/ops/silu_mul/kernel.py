@@ -2,11 +2,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.card import launch_options
-from specdec.ops.early_launch import wait_for_inputs
 from specdec.ops.formats import Activations, InputFormat
 from specdec.ops.formats_kernel import channels_per_program, new_output, store_quantized, warps_for
-from specdec.ops.strides import dense_rows
+from specdec.ops.launch import dense_rows, launcher, wait_for_inputs
 
 CHUNK = 1024
 
@@ -39,14 +37,7 @@ def silu_mul(gate_up: Tensor, into: InputFormat | None = None) -> Activations:
     gate_up = dense_rows(gate_up)
     rows, inner = gate_up.shape[0], gate_up.shape[1] // 2
     out, block = new_output(gate_up, rows, inner, into), channels_per_program(inner, CHUNK, into)
-    silu_mul_kernel[rows, triton.cdiv(inner, block)](
-        gate_up,
-        out.pointer,
-        gate_up.stride(0),
-        inner,
-        block,
-        **out.options,
-        num_warps=warps_for(block),
-        **launch_options(gate_up.device),
+    launcher(silu_mul_kernel, rows, triton.cdiv(inner, block))(
+        gate_up, out.pointer, gate_up.stride(0), inner, block, **out.options, num_warps=warps_for(block)
     )
     return out.result

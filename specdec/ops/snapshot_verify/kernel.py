@@ -3,10 +3,9 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.ops.batch import Batch
-from specdec.ops.card import launch_options
 from specdec.ops.delta import DeltaInputs
 from specdec.ops.delta_kernel import input_arguments, inverse_norm, log_decay
-from specdec.ops.early_launch import wait_for_inputs
+from specdec.ops.launch import launcher, wait_for_inputs
 
 COLUMNS = 32  # of the state, in one program
 
@@ -61,14 +60,7 @@ def snapshot_verify(inputs: DeltaInputs, snapshots: Tensor, batch: Batch) -> Ten
     _, window, heads, key_dim, value_dim = snapshots.shape
     out = inputs.qkv.new_empty(len(inputs.qkv), heads, value_dim)
     sizes = window, inputs.shape.key_heads, heads, key_dim, value_dim, triton.next_power_of_2(key_dim), COLUMNS
-    snapshot_verify_kernel[triton.cdiv(value_dim, COLUMNS), heads, len(batch.slots)](
-        *input_arguments(inputs),
-        snapshots,
-        batch.slots,
-        batch.starts,
-        out,
-        batch.width,
-        *sizes,
-        **launch_options(out.device),
+    launcher(snapshot_verify_kernel, triton.cdiv(value_dim, COLUMNS), heads, len(batch.slots))(
+        *input_arguments(inputs), snapshots, batch.slots, batch.starts, out, batch.width, *sizes
     )
     return out

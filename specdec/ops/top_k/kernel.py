@@ -7,10 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.card import launch_options
-from specdec.ops.early_launch import wait_for_inputs
+from specdec.ops.launch import dense_rows, launcher, wait_for_inputs
 from specdec.ops.ranking import UNRANKED, to_columns, to_ranks
-from specdec.ops.strides import dense_rows
 
 CHUNK = 4096
 
@@ -87,10 +85,6 @@ def top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
     values = logits.new_empty(rows, k)
     columns = logits.new_empty(rows, k, dtype=torch.int64)
     layout = logits.stride(0), vocabulary, groups, group_size
-    group_maxima_kernel[rows, triton.cdiv(groups, chunk_groups)](
-        logits, maxima, *layout, chunk_groups, **launch_options(logits.device)
-    )
-    select_kernel[(rows,)](
-        logits, maxima, values, columns, *layout, k, block_g, block_k, **launch_options(logits.device)
-    )
+    launcher(group_maxima_kernel, rows, triton.cdiv(groups, chunk_groups))(logits, maxima, *layout, chunk_groups)
+    launcher(select_kernel, rows)(logits, maxima, values, columns, *layout, k, block_g, block_k)
     return values, columns

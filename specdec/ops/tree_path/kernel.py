@@ -4,8 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.card import launch_options
-from specdec.ops.early_launch import wait_for_inputs
+from specdec.ops.launch import launcher, wait_for_inputs
 from specdec.ops.tree import MAX_NODES, Path, Tree
 
 
@@ -62,7 +61,7 @@ def tree_path_kernel(
 def tree_path(tree: Tree, window: Tensor, picked: Tensor, chain: Tensor | None) -> Path:
     rows, width = window.shape
     path = Path(*(picked.new_empty(rows, columns) for columns in (tree.longest, tree.longest, tree.longest, 2)))
-    tree_path_kernel[(rows,)](
+    launcher(tree_path_kernel, rows)(
         *(x.contiguous() for x in (tree.parents, tree.depths, tree.ancestors, window, picked)),
         None if chain is None else chain.contiguous(),
         *path,
@@ -71,6 +70,5 @@ def tree_path(tree: Tree, window: Tensor, picked: Tensor, chain: Tensor | None) 
         0 if chain is None else chain.shape[1],
         MAX_NODES,
         num_warps=1,
-        **launch_options(window.device),
     )
     return path

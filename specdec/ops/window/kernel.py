@@ -3,10 +3,8 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.ops.batch import Batch
-from specdec.ops.card import launch_options
-from specdec.ops.early_launch import wait_for_inputs
+from specdec.ops.launch import dense_rows, launcher, wait_for_inputs
 from specdec.ops.step import Draws, Slots, Window
-from specdec.ops.strides import dense_rows
 
 
 @triton.jit(
@@ -80,7 +78,7 @@ def window(state: Slots, slots: Tensor, width: int, drafts: Tensor | None, depth
     by_row = integers(rows, width), integers(rows), floats(rows), integers(rows)
     draws = Draws(integers(count), floats(count), integers(count), integers(count))
     drafts = None if drafts is None or width == 1 else dense_rows(drafts)
-    window_kernel[(rows,)](
+    launcher(window_kernel, rows)(
         slots,
         drafts,
         None if depths is None else depths.contiguous(),
@@ -96,6 +94,5 @@ def window(state: Slots, slots: Tensor, width: int, drafts: Tensor | None, depth
         *draws,
         max(64, triton.next_power_of_2(width)),
         num_warps=2,
-        **launch_options(slots.device),
     )
     return Window(Batch(slots, starts, offsets, width, *places, state.page_table, state.page_size), *by_row, draws)
