@@ -101,18 +101,11 @@ class Workload:
         tallies[AUTOMATIC[1]] = self.time(batch, self.useless, steps=steps, **auto)
 
         rows = {name: tally.row() for name, tally in tallies.items()}
-        rates = {name: row["tokens_per_second"] for name, row in rows.items()}
-        best = max(rate for name, rate in rates.items() if name not in AUTOMATIC)
-        return [
-            {
-                "batch": batch,
-                "draft": name,
-                **row,
-                "over_plain": rates[name] / rates["plain"],
-                "of_best": rates[name] / best,
-            }
-            for name, row in rows.items()
-        ]
+        best = max(row["tokens_per_second"] for name, row in rows.items() if name not in AUTOMATIC)
+        for row in rows.values():
+            row["over_plain"] = row["tokens_per_second"] / rows["plain"]["tokens_per_second"]
+            row["of_best"] = row["tokens_per_second"] / best
+        return [{"batch": batch, "draft": name, **row} for name, row in rows.items()]
 
     def time(
         self, batch: int, checkpoint: DFlashCheckpoint | None, rounds: int = 0, steps: float = inf, **drafts: Any

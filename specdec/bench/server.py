@@ -46,23 +46,10 @@ class ServerBenchSettings:
 class Timed(NamedTuple):
     text: str
     tokens: int
-    first_token_at: float
-    last_token_at: float
+    decoding_seconds: float  # from its first token to its last
 
 
-class Round(NamedTuple):
-    answers: list[Timed]
-    seconds: float
-
-    @property
-    def tokens(self) -> int:
-        return sum(answer.tokens for answer in self.answers)
-
-    @property
-    def decoding_rate(self) -> float:
-        """Of one request, from its first token to its last."""
-        seconds = sum(answer.last_token_at - answer.first_token_at for answer in self.answers)
-        return (self.tokens - len(self.answers)) / seconds if seconds else 0.0
+Round = tuple[list[Timed], float]  # with the seconds that all took
 
 
 def compare_with_engine(settings: ServerBenchSettings, device: torch.device) -> list[dict[str, Any]]:
@@ -81,17 +68,14 @@ def compare_with_engine(settings: ServerBenchSettings, device: torch.device) -> 
     with server_process(*(f"{key}={value}" for key, value in keys.items())) as server:
         time_clients(server.port, requests[: settings.clients], settings.clients)
         served = time_clients(server.port, requests, settings.clients)
-    return [
-        {
-            "through": name,
-            "tokens": timed.tokens,
-            "identical": sum(ours.text == its.text for ours, its in zip(timed.answers, alone.answers)),
-            "tokens_per_second": timed.tokens / timed.seconds,
-            "share": timed.tokens / timed.seconds / (alone.tokens / alone.seconds),
-            "decoding_per_request": timed.decoding_rate,
-        }
-        for name, timed in (("engine", alone), ("server", served))
-    ]
+    rows: list[dict[str, Any]] = []
+    for name, (answers, seconds) in (("engine", alone), ("server", served)):
+        tokens, decoding = sum(a.tokens for a in answers), sum(a.decoding_seconds for a in answers)
+        identical = sum(ours.text == its.text for ours, its in zip(answers, alone[0]))
+        rows.append({"through": name, "tokens": tokens, "identical": identical, "tokens_per_second": tokens / seconds})
+        rows[-1]["share"] = tokens / seconds / rows[0]["tokens_per_second"]
+        rows[-1]["decoding_per_request"] = (tokens - len(answers)) / decoding if decoding else 0.0
+    return rows
 
 
 def time_engine(
@@ -107,14 +91,14 @@ def time_engine(
     start = perf_counter()
     outputs = engine.generate(prompts, params)
     seconds = perf_counter() - start
-    return Round([Timed(o.text, len(o.token_ids), o.first_token_at, o.last_token_at) for o in outputs], seconds)
+    return [Timed(o.text, len(o.token_ids), o.last_token_at - o.first_token_at) for o in outputs], seconds
 
 
 def time_clients(port: int, requests: list[tuple[str, bytes]], clients: int) -> Round:
     with ThreadPoolExecutor(clients) as pool:
         start = perf_counter()
         answers = list(pool.map(lambda request: read_answer(stream_chunks(port, *request)), requests))
-        return Round(answers, perf_counter() - start)
+        return answers, perf_counter() - start
 
 
 def stream_chunks(port: int, route: str, body: bytes) -> Iterator[dict[str, Any]]:
@@ -137,7 +121,7 @@ def read_answer(chunks: Iterator[dict[str, Any]]) -> Timed:
             if piece or choice["finish_reason"]:
                 text += piece
                 times.append(perf_counter())
-    return Timed(text, tokens, times[0], times[-1])
+    return Timed(text, tokens, times[-1] - times[0])
 
 
 def as_request(prompt: Any, max_tokens: int) -> tuple[str, bytes]:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from specdec.commands.report import report_run
 from specdec.errors import require
-from specdec.evaluation.original import check_original
+from specdec.evaluation.fidelity import check_original
 from specdec.evaluation.summary import require_lossless
 from specdec.jobs.evaluation import beside_trained, choose_drafter, evaluate_drafter
 from specdec.jobs.job import Job

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from specdec.commands.report import report_run
-from specdec.evaluation.original import check_original
+from specdec.evaluation.fidelity import check_original
 from specdec.evaluation.summary import require_lossless
 from specdec.jobs.evaluation import evaluate_drafter, groups_to_leave_out, unseen_samples
 from specdec.jobs.settings import Settings

@@ -41,7 +41,7 @@ class Automatic:
         return [draft for draft in self.drafts if draft.nodes <= most_nodes]
 
     def __call__(self, requests: list[Request], mode: Mode) -> Readback:
-        chooser, needed = self.choosers[mode], self.launch.batch_size(len(requests))
+        chooser, needed = self.choosers[mode], self.launch.bucket(len(requests)) if self.launch.pads else len(requests)
         self.steps_since_choice += 1
         due = self.steps_since_choice * self.step_seconds >= SECONDS_BETWEEN_CHOICES
         choosing = due or self.chosen_for != (needed, mode) or not chooser.has_baselines

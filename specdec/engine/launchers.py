@@ -45,9 +45,6 @@ class Launcher:
         """Powers of two up to 16, then multiples of 16."""
         return min(self.max_batch, 1 << (rows - 1).bit_length() if rows <= 16 else -(-rows // 16) * 16)
 
-    def batch_size(self, rows: int) -> int:
-        return self.bucket(rows) if self.pads else rows
-
     def read_backlog(self, slots: Tensor) -> None:
         assert self.runner.backlog is not None
         self.runner.backlog.feed_drafter(slots)

@@ -16,7 +16,7 @@ from specdec.drafters.sources import Untrained, untrained_source
 from specdec.engine.settings import EngineSettings
 from specdec.errors import SpecdecError, require
 from specdec.evaluation.evaluate import evaluate
-from specdec.evaluation.original import compare_with_original, describe_quantization
+from specdec.evaluation.fidelity import compare_with_original, describe_quantization
 from specdec.evaluation.summary import print_summary
 from specdec.jobs.job import Job
 from specdec.jobs.resuming import Provenance, evaluation_settings

@@ -61,7 +61,7 @@ class Simulated(Launcher):
             nodes, first, before = nodes | (1 << self.kept[tree] - before) - 1 << first, tree.nodes, self.kept[tree]
             self.paths[tree] = np.stack([nodes, np.minimum(self.kept[CHAIN], before + 1)], axis=1)
 
-        sizes = np.array([self.batch_size(rows) for rows, _ in schedule])
+        sizes = np.array([self.bucket(rows) if self.pads else rows for rows, _ in schedule])
         captures = capture * len({self.bucket(rows) for rows, _ in schedule})
         time = {draft: seconds(device, sizes, draft, np.arange(len(sizes))).sum() + captures for draft in DRAFTS}
         self.fixed = {draft: self.kept[draft].sum() / time[draft] for draft in DRAFTS}
