@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from specdec.bench.shapes import random_checkpoint
+from specdec.bench.shapes import randomize
 from specdec.data.reading import DEFAULT_PROMPTS, read_samples
-from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
-from specdec.drafters.dflash.drafter import DFlashDrafter
+from specdec.drafters.checkpoint import Checkpoint
+from specdec.drafters.methods import read_checkpoint
 from specdec.engine.automatic import MOST_TREE_TOKENS
 from specdec.engine.output import Output
 from specdec.engine.seams import OpenEngine
@@ -74,17 +74,15 @@ class Tally:
 class Workload:
     def __init__(self, settings: DraftsSettings, device: torch.device) -> None:
         require(settings.drafter, "The suite drafts needs a trained drafter: set drafts.drafter and drafts.target.")
-        checkpoint = DFlashCheckpoint.read(str(settings.drafter))
         frontend = Frontend(read_target_config(settings.target))
-        checkpoint.config.check_fits(frontend.config, str(settings.drafter))
+        checkpoint = read_checkpoint(str(settings.drafter), frontend.config)
         samples = read_samples(settings.data or DEFAULT_PROMPTS)
         spread = samples[:: max(1, len(samples) // settings.prompts)][: settings.prompts]
         self.settings, self.prompts = settings, [frontend.encode(sample.prompt()) for sample in spread]
         self.target = load_target(frontend, device)
-        self.trained = replace(checkpoint, vocabulary=None) if settings.full_head else checkpoint
-        self.useless = replace(
-            self.trained, tensors=random_checkpoint(checkpoint.config, device, self.target.dtype).tensors
-        )
+        self.trained = checkpoint.with_full_head() if settings.full_head else checkpoint
+        copies = {name: tensor.clone() for name, tensor in self.trained.tensors.items()}
+        self.useless = replace(self.trained, tensors=randomize(copies))
         largest = EngineSettings(draft="auto").tree_sizes(frontend.config)[-1:]
         self.tree_sizes = [nodes for nodes in settings.tree_sizes if nodes <= max(largest, default=0)]
 
@@ -108,13 +106,13 @@ class Workload:
         return [{"batch": batch, "draft": name, **row} for name, row in rows.items()]
 
     def time(
-        self, batch: int, checkpoint: DFlashCheckpoint | None, rounds: int = 0, steps: float = inf, **drafts: Any
+        self, batch: int, checkpoint: Checkpoint | None, rounds: int = 0, steps: float = inf, **drafts: Any
     ) -> Tally:
         """A new engine, for `rounds` batches or until it has taken the settings' steps, and for `steps` at most."""
         gc.collect()  # the last engine's cache
         settings, fewest, tally = self.settings, ceil(LEAST_FULL * batch), Tally()
         max_len = max(len(prompt.token_ids) for prompt in self.prompts) + settings.max_tokens
-        drafter = None if checkpoint is None else DFlashDrafter(checkpoint)
+        drafter = None if checkpoint is None else checkpoint.new_drafter()
         engine = OpenEngine(self.target, drafter, EngineSettings(batch, max_len, **drafts))
         engine.warm_up_from(fewest)
         params = SamplingParams(settings.max_tokens, settings.temperature, seed=0)

@@ -38,7 +38,7 @@ def random_target(shape: str, device: torch.device, dtype: torch.dtype, backend:
         decoder.lm_head.weight = decoder.embed_tokens.weight
     if device.type == "cpu":  # whose memory is taken only when written, and whose lack kills the process without a word
         check_room(shape, decoder)
-    decoder.load(split_projections(calmed(randomize(decoder), config), config.shape))
+    decoder.load(split_projections(calmed(randomize(weights_of(decoder)), config), config.shape))
     # With one sign throughout, a tied head would find the last token's embedding in the state, and repeat it for ever.
     decoder.norm.weight.data *= 2 * torch.randint_like(decoder.norm.weight, 2) - 1
     prepack(decoder, decoder.ops)
@@ -64,20 +64,20 @@ def drafter_config(shape: str, kind: str = "dflash2") -> DFlashConfig:
 
 
 def random_drafter(shape: str, kind: str, device: torch.device, dtype: torch.dtype) -> DFlashCheckpoint:
-    return random_checkpoint(drafter_config(shape, kind), device, dtype)
-
-
-def random_checkpoint(config: DFlashConfig, device: torch.device, dtype: torch.dtype) -> DFlashCheckpoint:
+    config = drafter_config(shape, kind)
     with torch.device("meta"):
         model = DFlashModel(config)
-    tensors = split_projections(randomize(model.to(dtype).to_empty(device=device)), config.shape)
+    tensors = split_projections(randomize(weights_of(model.to(dtype).to_empty(device=device))), config.shape)
     return DFlashCheckpoint(config, {name: tensor.cpu() for name, tensor in tensors.items()})
 
 
-def randomize(model: nn.Module) -> dict[str, Tensor]:
+def weights_of(model: nn.Module) -> dict[str, Tensor]:
+    return {name: weight.data for name, weight in model.named_parameters()}
+
+
+def randomize(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Of a size that keeps activations near 1: a GPU runs faster on zeros, and on NaN."""
-    tensors = {name: weight.data for name, weight in model.named_parameters()}
-    for tensor in tensors.values():
+    for tensor in filter(torch.is_floating_point, tensors.values()):
         tensor.uniform_(0.5, 1) if tensor.ndim == 1 else tensor.normal_(0, tensor.shape[-1] ** -0.5)
     return tensors
 

@@ -3,7 +3,8 @@ from dataclasses import replace
 
 import pytest
 from PIL import Image
-from tiny import save_drafter
+from tiny import save_drafter, save_target
+from tiny_eagle3 import save_eagle3
 from tiny_hybrid import FULL, LINEAR, save_hybrid
 
 from specdec import SpecdecError
@@ -36,6 +37,14 @@ def test_engines_decode_the_same_responses(settings, device):
     workload = Workload(settings, device)
     chain, tree = workload.time(1, workload.trained, 3), workload.time(1, workload.trained, 3, draft="tree")
     assert [len(output.token_ids) for output in chain.outputs] == [len(o.token_ids) for o in tree.outputs] == [6] * 3
+
+
+def test_it_takes_a_drafter_of_any_method(settings, device, tmp_path):
+    target = save_target(tmp_path / "target", tokenizer=True)
+    (tmp_path / "prompts.jsonl").write_text('{"prompt": "One"}')
+    paths = {"target": target, "drafter": save_eagle3(tmp_path / "eagle", target), "data": tmp_path / "prompts.jsonl"}
+    rows = compare_drafts(replace(settings, tree_sizes=[8], **{key: str(path) for key, path in paths.items()}), device)
+    assert [row["usual_drafts"] for row in rows[:3]] == ["0 (100%)", "3 (100%)", "7 (100%)"] and len(rows) == 5
 
 
 def test_it_needs_a_drafter(settings, device):
