@@ -133,8 +133,8 @@ def test_the_pages_commands_run(command, small_target):
     for line in re.findall(r"^specdec (.*)", PAGE, re.MULTILINE):
         status, _, stderr = command(*shlex.split(line), *SMALL_DFLASH, "train.steps=10")
         assert status == 0, stderr
-    assert all(result(f"runs/{name}")["identical"] == 2 for name in ("medusa", "reverse-kl", "refined"))
-    assert weights("runs/refined")["head.weight"].any() and "head.weight" not in weights("runs/reverse-kl")
+    assert all(result(f"runs/{name}")["identical"] == 2 for name in ("medusa", "own-loss", "refined"))
+    assert weights("runs/refined")["head.weight"].any() and "head.weight" not in weights("runs/own-loss")
 
     with pytest.raises(SpecdecError, match=r"trained with medusa\.py:Medusa"):
         Engine.from_pretrained(small_target, "runs/medusa", "cpu")
@@ -195,13 +195,13 @@ def test_dropout_buffers_and_tables_resume_exactly(command, optimizer):
     [
         (MEDUSA, "medusa.py"),
         (["drafter.code=variants.py:OwnFiles"], "medusa.py"),  # which it imports
-        (["train.loss=changes.py:reverse_kl", *SMALL_DFLASH], "changes.py"),
+        (["train.loss=changes.py:half_and_half", *SMALL_DFLASH], "changes.py"),
     ],
 )
 def test_an_edit_is_never_trained_already(command, keys, edited):
     assert command("train", *keys)[0] == 0
     assert "trained already" in command("train", *keys)[2]
-    Path(edited).write_text(FILES[edited].replace("F.silu", "F.gelu").replace("log_q - log_p", "log_p - log_q"))
+    Path(edited).write_text(FILES[edited].replace("F.silu", "F.gelu").replace("/ 2", "/ 3"))
     if "medusa" in sys.modules:
         assert "start Python again" in command("train", *keys, "overwrite=true")[2]
         del sys.modules["medusa"]
@@ -212,7 +212,7 @@ def test_an_edit_is_never_trained_already(command, keys, edited):
 
 def test_an_edit_does_not_reach_a_running_command(command):
     with after_step(1, lambda _: [Path(name).write_text("raise ValueError") for name in FILES]):
-        assert command("run", *MEDUSA, "train.loss=changes.py:reverse_kl")[0] == 0
+        assert command("run", *MEDUSA, "train.loss=changes.py:half_and_half")[0] == 0
 
 
 @pytest.mark.parametrize("loss", ["kl", "cross_entropy"])
