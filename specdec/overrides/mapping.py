@@ -19,7 +19,7 @@ from specdec.keys import PathText
 from specdec.overrides.faults import explained_faults
 from specdec.overrides.resolvers import escaped, home, register_resolvers
 from specdec.overrides.schema import Schema
-from specdec.overrides.values import spelled
+from specdec.overrides.words import spelled
 
 
 def settings_from(given: Mapping[str, Any], schema: Schema, configs: Path) -> Any:

@@ -13,8 +13,7 @@ from specdec import SpecdecError, cli
 from specdec.keys import PathText
 from specdec.overrides.resolvers import job_name, register_resolvers, run_name
 from specdec.overrides.schema import Schema
-from specdec.overrides.values import as_text, parsed
-from specdec.overrides.words import TEXTS, Words
+from specdec.overrides.words import TEXTS, Words, as_text, parsed
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # Hydra's parser warns of input that it finds ambiguous
 
