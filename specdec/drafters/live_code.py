@@ -62,7 +62,7 @@ def parts_of(value: Any, is_users: Callable[[str], bool]) -> list[Any]:
             return [value.func]
         case torch.Tensor():
             content = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
-            return [str(value.dtype), *value.shape, sha256(content).digest()]
+            return [str(value.dtype), *value.shape, sha256(content.data).digest()]
         case set() | frozenset():
             return sorted(value, key=repr)
         case list() | tuple():
