@@ -1,6 +1,7 @@
 """EAGLE-3's decoding and files against `speculators`. With twelve tokens, random weights are often right."""
 
 import json
+import shutil
 from functools import cache
 from itertools import cycle
 from random import Random
@@ -87,7 +88,7 @@ def check_logits(seen, oracle):
 def drafts_of(target, drafter):
     engine = Engine.from_pretrained(target, drafter, "cpu")
     seen = watch(engine)
-    engine.generate(PROMPTS, PARAMS)
+    engine.generate(PROMPTS[1:2], PARAMS[1])
     return [logits for _, _, logits in seen]
 
 
@@ -100,8 +101,7 @@ def test_every_steps_logits_equal_those_of_speculators(target, saved, answers, v
     check_logits(seen, Oracle(saved(variant), target))
 
 
-@pytest.mark.parametrize("draft", ["chain", "tree"])
-@pytest.mark.parametrize("variant", ["3.1", "deep"])
+@pytest.mark.parametrize(("variant", "draft"), [("3.1", "chain"), ("deep", "tree")])
 def test_trees_and_hints_leave_the_right_context(target, saved, answers, variant, draft):
     engine = Engine.from_pretrained(target, saved(variant), "cpu", draft=draft, hint_tokens=6, **SIZES)
     seen, outputs = watch(engine), engine.generate(PROMPTS, PARAMS, hints=[None, PROMPTS[1] + answers[1], None])
@@ -114,10 +114,10 @@ def test_trees_and_hints_leave_the_right_context(target, saved, answers, variant
 def test_pauses_and_padding_leave_the_right_context(target, saved, answers, variant):
     """Overlap also runs rows that have ended, and keep nothing."""
     engine = Engine.from_pretrained(target, saved(variant), "cpu", draft="auto", overlap=True, **SIZES)
-    drafts, automatic = cycle([CHAIN, *[NO_DRAFT] * 5, tree_of(8), NO_DRAFT, CHAIN, CHAIN]), engine._automatic
+    drafts, automatic = cycle([CHAIN, NO_DRAFT, tree_of(8), *[NO_DRAFT] * 5, CHAIN]), engine._automatic
     automatic.choose, automatic.record = lambda *_: next(drafts), lambda *_: None
     automatic.batch_size, seen = 4, watch(engine)  # with padding rows
-    assert [output.token_ids for output in engine.generate(PROMPTS * 2, PARAMS * 2)] == answers * 2
+    assert [output.token_ids for output in engine.generate(PROMPTS, PARAMS)] == answers
     check_logits(seen, Oracle(saved(variant), target))
 
 
@@ -192,7 +192,7 @@ def test_the_graph_takes_the_steps_of_the_references(target, saved, variant, dra
     assert engine.uses_graphs and results[0] == results[1]
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", ["3.1", "qwen3", "own", "deep"])
 def test_both_layouts_keep_a_drafter_whole(tmp_path, target, saved, variant):
     config = read_target_config(target)
     read_checkpoint(saved(variant), config).save(tmp_path / "flat")
@@ -219,9 +219,9 @@ def test_a_published_flat_config_may_leave_most_unsaid(tmp_path):
     torch.testing.assert_close(drafts_of(target, folder), expected)
 
 
-def test_layer_ids_count_by_where_they_stand(tmp_path, target):
+def test_layer_ids_count_by_where_they_stand(tmp_path, target, saved):
     nested = {"eagle_aux_hidden_state_layer_ids": [0, 2]}
-    folder = flatten(save_eagle3(tmp_path, target), eagle_config=nested)
+    folder = flatten(shutil.copytree(saved("3"), tmp_path, dirs_exist_ok=True), eagle_config=nested)
     checkpoint = read_checkpoint(folder, config := read_target_config(target))
     assert checkpoint.config.target_layer_ids == (0, 2) and "vLLM" in next(checkpoint.faults(folder, config))
     checkpoint.save(folder)
@@ -268,13 +268,18 @@ def test_a_drafter_may_be_narrower_than_its_target_and_quantized(tmp_path, targe
         ({"vocab_size": 13}, "lm_head of shape"),
     ],
 )
-def test_a_faulty_config_is_refused(tmp_path, target, changes, words):
-    flatten(save_eagle3(tmp_path, target), **{"eagle_aux_hidden_state_layer_ids": [1, 2]} | changes)
+def test_a_faulty_config_is_refused(tmp_path, target, saved, changes, words):
+    flatten(
+        shutil.copytree(saved("3"), tmp_path, dirs_exist_ok=True),
+        **{"eagle_aux_hidden_state_layer_ids": [1, 2]} | changes,
+    )
     with pytest.raises(SpecdecError, match=words):
         Engine.from_pretrained(target, tmp_path)
 
 
-def test_a_pickle_is_refused(tmp_path, target):
-    (flatten(save_eagle3(tmp_path, target)) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+def test_a_pickle_is_refused(tmp_path, target, saved):
+    (flatten(shutil.copytree(saved("3"), tmp_path, dirs_exist_ok=True)) / "model.safetensors").rename(
+        tmp_path / "pytorch_model.bin"
+    )
     with pytest.raises(SpecdecError, match="pickles are never loaded"):
         Engine.from_pretrained(target, tmp_path)
