@@ -57,8 +57,8 @@ class RoundAttention:
         # Not all of PyTorch's fast kernels take a mask together with shared key heads.
         table = self.tables[layer.index][: visible.shape[1]]
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in table.unbind(1))
-        out = F.scaled_dot_product_attention(*(x[None].transpose(1, 2) for x in (q, k, v)), visible)
-        return out[0].transpose(0, 1).flatten(1)
+        q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))  # [1, heads, rows, D]
+        return F.scaled_dot_product_attention(q, k, v, visible)[0].transpose(0, 1).flatten(1)
 
     def write(self, layer: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         (q_norm, k_norm), eps, rotation = layer.head_norms(), layer.shape.eps, self.rows.rotation[self.queries]

@@ -55,8 +55,8 @@ class Eagle3Checkpoint(Exportable):
 
     def adapted(self, target: TargetConfig, block_size: int | None) -> Self:
         layers = self.config.target_layer_ids or usual_layers(target.layers)
-        config = replace(self.config, target_layer_ids=layers, block_size=block_size or self.block_size)
-        return replace(self, config=config)
+        size = self.block_size if block_size is None else block_size
+        return replace(self, config=replace(self.config, target_layer_ids=layers, block_size=size))
 
     @property
     def has_head(self) -> bool:
@@ -117,7 +117,7 @@ class Eagle3Checkpoint(Exportable):
         return len(self.copies["lm_head"][1]) if self.has_head else None
 
     def save(self, folder: Path) -> None:
-        ordered = self.in_layer_order()
+        ordered = self if self.method else self.in_layer_order()  # a user's model may have more that goes by layer
         self.write(folder, to_flat_json(ordered.config, self.draft_vocab_size), ordered.stored_tensors())
 
     def export(self, layout: str, target: TargetConfig, load_target: Callable[[], Target]) -> Export:

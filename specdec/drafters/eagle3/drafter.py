@@ -75,7 +75,9 @@ class Eagle3Drafter(TrainedDrafter):
         spread = None if self.vocabulary is None else states.new_full((len(tokens), self.config.vocab_size), -torch.inf)
         for attend, at in zip(rounds, indices_after(request.batch, len(rounds)), strict=True):
             hidden, states = self.model(self.embedding[tokens], states, attend)
-            logits = self.head(hidden) if spread is None else spread.index_copy_(1, self.vocabulary, self.head(hidden))
+            logits = self.head(hidden)
+            if spread is not None and self.vocabulary is not None:
+                logits = spread.index_copy_(1, self.vocabulary, logits)
             tokens = self.ops.pick(logits, request.temperature, request.seeds, at, None)
             drafts.append(tokens)
         return torch.stack(drafts, dim=1)
@@ -89,23 +91,20 @@ class Eagle3Drafter(TrainedDrafter):
         # Of the beam, which begins as the anchor: [R, B], but the states [R * B, H]
         tokens, states = request.anchors[:, None], self.last_states[batch.slots]
         scores, nodes = torch.zeros_like(tokens, dtype=torch.float32), torch.full_like(tokens, -1)
-        levels, chain, guessed = [], [], 0
+        levels, chain, guessed, request_rows = [], [], 0, torch.arange(requests, device=tokens.device)[:, None]
         for at in indices_after(batch, depth):
             hidden, states = self.model(self.embedding[tokens.flatten()], states, attend)
             logprobs, columns = self.ops.top_k(self.head(hidden).log_softmax(dim=-1, dtype=torch.float32), children)
             guesses = (columns if self.vocabulary is None else self.vocabulary[columns]).view(requests, -1)
-            paths, best = self.ops.extend_beam(
-                scores, logprobs.view_as(guesses), guesses, temperature, seeds, at, width
-            )
+            logprobs = logprobs.view_as(guesses)  # [R, B * children]
+            paths, best = self.ops.extend_beam(scores, logprobs, guesses, temperature, seeds, at, width)
             levels.append((guesses, nodes, paths))
             tokens = guesses.gather(1, best)
             chain.append(tokens[:, 0])
             if len(chain) < depth:
                 scores, nodes, parents = paths.gather(1, best), guessed + best, best // children
-                states = states.unflatten(0, (requests, -1)).gather(
-                    1, parents[..., None].expand(-1, -1, states.shape[1])
-                )
-                states, guessed = states.flatten(0, 1), guessed + guesses.shape[1]
+                states = states.unflatten(0, (requests, -1))[request_rows, parents].flatten(0, 1)
+                guessed += guesses.shape[1]
                 attend.deepen(parents)
         guesses, expanded, paths = (torch.cat(parts, dim=1) for parts in zip(*levels, strict=True))
         tree = DraftTree(guesses, expanded.repeat_interleave(children, dim=1), paths)

@@ -20,6 +20,8 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 USUAL_DRAFTS = 7  # the rounds that SpecForge and the EAGLE authors train
 SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers", "vocab_size")
+# transformers would warn of the ids, and make windows that the trainers of a flat layout do not apply.
+UNREAD = ("pad_token_id", "bos_token_id", "eos_token_id", "use_sliding_window")
 # Other values make another model of the same tensors.
 ONLY_VALUES = {
     "hidden_act": "silu",
@@ -80,12 +82,12 @@ def from_json(raw: dict[str, Any], name: object) -> Eagle3Config:
 
 def parse_layer(layer: dict[str, Any], family: str, name: object) -> Any:
     """transformers knows the older spellings of RoPE's settings. Qwen3's config holds all that Llama's does."""
-    fields = {key: value for key, value in layer.items() if value is not None and key != "use_sliding_window"}
+    fields = {key: value for key, value in layer.items() if value is not None and key not in UNREAD}
     if family == "llama":
         heads = layer["num_attention_heads"]
         fields = {"head_dim": layer["hidden_size"] // heads, "num_key_value_heads": heads} | fields
     try:
-        return Qwen3Config(**fields | {"pad_token_id": None, "bos_token_id": None, "eos_token_id": None})
+        return Qwen3Config(**fields)
     except Exception as error:  # transformers' validators share no base class
         raise SpecdecError(f"{name} has a config.json that transformers refuses ({first_line(error)}).") from error
 
