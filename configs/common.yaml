@@ -30,6 +30,7 @@ regenerate:
 train:
   responses: regenerate  # the target's own, or given: those in the data
   steps: ${by_device:500,600}
+  seconds: null  # train for this long in place of `steps`; compiling, validation and checkpoints do not count
   tokens: ${by_device:512,8192}  # of packed sequences per batch; raised to the longest sequence
   anchors: ${by_device:64,512}  # blocks per batch
   accumulation: 1  # batches per step, on each rank

@@ -27,6 +27,7 @@ class Provenance:
 
     made_with: dict[str, Any]
     groups: list[str]  # hashes of the prompts and documents that it was trained on
+    effort: dict[str, Any] | None = None  # the steps, seconds, prompts and tokens of its training
 
     def save(self, folder: Path) -> None:
         write_json(folder / PROVENANCE_FILE, {"format_version": FORMAT_VERSION, **vars(self)})
@@ -39,7 +40,7 @@ class Provenance:
         content = read_json(path)
         check_version(content, FORMAT_VERSION, path)
         require(content.keys() >= {"made_with", "groups"}, f"{path} is damaged: restore or delete it.")
-        return cls(content["made_with"], content["groups"])
+        return cls(content["made_with"], content["groups"], content.get("effort"))
 
 
 def sampling_settings(job: Job) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from specdec.jobs.validation import Validation
 from specdec.storage.files import first_difference, replacing_folder, require_room
 from specdec.tracking import Tracker, tracking
 from specdec.training.checkpoints import Checkpoints
+from specdec.training.examples import Examples
 from specdec.training.loop import Figures, Loop
 from specdec.training.objective import new_objective
 from specdec.training.ranks import launched_with
@@ -33,7 +34,7 @@ INCIDENTAL = ("log_every", "checkpoint_seconds", "features", "features_dir", "ac
 INCIDENTAL_GIVEN_THE_REST = ("accumulation", "validate_every", "validation_prompts")  # see the lanes and the data
 # What a training.json that lacks these keys was trained with.
 UNSTATED = {"responses": "regenerate", "loss": "cross_entropy", "decay_gamma": None, "selector_weight": 1.0}
-UNSTATED |= {"codebooks": "derived", "batches_per_step": 1}
+UNSTATED |= {"codebooks": "derived", "batches_per_step": 1, "seconds": None}
 
 
 @dataclass
@@ -108,7 +109,7 @@ def train_drafter(job: TrainingJob, plan: Plan, tracker: Tracker) -> None:
     if ranks.is_main:
         require_room(job.out, sum(x.nbytes for x in objective.checkpoint(target.dtype).tensors.values()), "The drafter")
     trainer = Trainer(objective, settings.train, examples, settings.seed, ranks, resumed)
-    loop = Loop(trainer, checkpoints, resumed.seconds if resumed else 0.0)
+    loop = Loop(trainer, checkpoints, resumed)
     del resumed
     if trainer.step:
         log.info("Going on from step %d", trainer.step)
@@ -120,6 +121,7 @@ def train_drafter(job: TrainingJob, plan: Plan, tracker: Tracker) -> None:
         return validation(drafter) if validation and drafter else {}
 
     loop.run(tracker.log_training if ranks.is_main else lambda _: None, validate)
+    plan.provenance.effort = effort_of(loop, examples)
     if drafter := trainer.drafter(settings.drafter.full_head):
         with replacing_folder(job.out / "drafter") as folder:
             drafter.save(folder)
@@ -127,3 +129,11 @@ def train_drafter(job: TrainingJob, plan: Plan, tracker: Tracker) -> None:
         checkpoints.finish()
         log.info("Saved the drafter in %s", job.out / "drafter")
     ranks.wait()
+
+
+def effort_of(loop: Loop, examples: Examples) -> dict[str, Any]:
+    """`tokens` are those of the responses that were trained on, each counted once. All ranks must call it."""
+    own = len(examples.sizes), sum(size + 1 - examples.prompt_lengths[n] for n, size in examples.sizes.items())
+    prompts, tokens = loop.ranks.sum(torch.tensor(own)).tolist()
+    steps, per_step = loop.trainer.step, loop.clock.seconds_per_step
+    return {"steps": steps, "seconds": per_step and steps * per_step, "prompts": prompts, "tokens": tokens}

@@ -27,6 +27,7 @@ class TrainingState:
     step: int
     seconds: float
     tensors: dict[str, Tensor]  # "weight/<parameter>", and the optimizers' moments in the same way
+    timed: tuple[int, float] = (0, 0.0)  # the steps that were timed, and their seconds
 
 
 class Checkpoints:
@@ -71,7 +72,12 @@ class Checkpoints:
 
     def save(self, state: TrainingState) -> Path:
         path = self.folder / f"step-{state.step:09}.safetensors"
-        metadata = {"format_version": FORMAT_VERSION, "step": state.step, "seconds": state.seconds}
+        metadata = {
+            "format_version": FORMAT_VERSION,
+            "step": state.step,
+            "seconds": state.seconds,
+            "timed": state.timed,
+        }
         write_tensors(path, state.tensors, metadata)
         # Any that is newer than this one was passed over as damaged.
         kept = [other for other in self.paths() if other <= path][:KEPT]
@@ -86,7 +92,7 @@ class Checkpoints:
                     metadata = {key: json.loads(value) for key, value in (file.metadata() or {}).items()}
                     check_version(metadata, FORMAT_VERSION, path)
                     tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - no mapping
-                return TrainingState(metadata["step"], metadata["seconds"], tensors)
+                return TrainingState(metadata["step"], metadata["seconds"], tensors, metadata.get("timed", (0, 0.0)))
             except SpecdecError:
                 raise
             except (SafetensorError, ValueError) as error:

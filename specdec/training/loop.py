@@ -15,50 +15,68 @@ from torch import Tensor
 from specdec.errors import SpecdecError
 from specdec.progress import progress_bar
 from specdec.training.checkpoints import Checkpoints, TrainingState
+from specdec.training.clock import StepClock
 from specdec.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 Figures = dict[str, float]
+UNKNOWN_STEPS = 1000  # what the schedule goes by until a step has been timed
 
 
 class Loop:
     """Every rank runs it, and they take each decision together."""
 
-    def __init__(self, trainer: Trainer, checkpoints: Checkpoints, seconds_before: float = 0.0) -> None:
+    def __init__(self, trainer: Trainer, checkpoints: Checkpoints, resumed: TrainingState | None = None) -> None:
         self.trainer, self.checkpoints = trainer, checkpoints
         self.settings, self.ranks = trainer.settings, trainer.ranks
         self.saved_at = self.logged_at = perf_counter()
-        self.began = self.saved_at - seconds_before
+        self.began = self.saved_at - (resumed.seconds if resumed else 0.0)
+        self.clock = StepClock(trainer.device, self.ranks, trainer.step, resumed.timed if resumed else (0, 0.0))
+        self.plan_steps()
 
     def run(self, record: Callable[[Figures], None], validate: Callable[[], Figures]) -> None:
         trainer, settings, recent, note = self.trainer, self.settings, [], ""
+        total = settings.steps if settings.seconds is None else 100
         with (
-            progress_bar("Training", settings.steps, trainer.step) as advance,
+            progress_bar("Training", total, shown := total * trainer.step // trainer.steps) as advance,
             torch.cuda.device(trainer.device if trainer.device.type == "cuda" else -1),
             deferred_signals() as signals,
         ):
-            while trainer.step < settings.steps:
+            while trainer.step < trainer.steps:
                 figures = trainer.take_step()
                 recent.append(torch.stack(list(figures.values())))
-                last, every = trainer.step == settings.steps, settings.validate_every
+                last, every = trainer.step == trainer.steps, settings.validate_every
                 validates = every is not None and (trainer.step % every == 0 or last)
-                if trainer.step % settings.log_every == 0 or last or validates:  # the host waits only now, or to save
-                    row = self.row(dict(zip(figures, self.means(recent), strict=True)))
-                    record(row | validate() if validates else row)
-                    recent, note, self.logged_at = [], f"loss {row['loss']:.3f}", perf_counter()
-                advance(note)
-
+                logs = trainer.step % settings.log_every == 0 or last or validates
                 due = perf_counter() - self.saved_at >= settings.checkpoint_seconds and not last
                 asked = torch.tensor([due, bool(signals), signals[0] if signals else 0])
                 saves, stopping, signal_sum = self.ranks.sum(asked).tolist()
-                if saves or stopping:
-                    if recent:
-                        self.means(recent)
-                    self.save()
+
+                if logs or saves or stopping or self.clock.is_due(trainer.step):  # only then does the host wait
+                    self.clock.stop(trainer.step)
+                    if logs:
+                        row = self.row(dict(zip(figures, self.means(recent), strict=True)))
+                        record(row | validate() if validates else row)
+                        recent, note, self.logged_at = [], f"loss {row['loss']:.3f}", perf_counter()
+                    if saves or stopping:
+                        self.save(recent)
+                    if not last:
+                        self.plan_steps()
+                    self.clock.start()
+                while shown < total * trainer.step // trainer.steps:
+                    shown += 1
+                    advance(note)
                 if stopping:
                     log.info("Stopped after step %d. The same command goes on from there.", trainer.step)
                     raise SystemExit(128 + signal_sum // stopping)
+
+    def plan_steps(self) -> None:
+        """As many as fit into train.seconds at the speed so far. A last one is always left, to log and validate."""
+        trainer, seconds, per_step = self.trainer, self.settings.seconds, self.clock.seconds_per_step
+        if seconds is not None:
+            fitting = round(seconds / per_step) if per_step else UNKNOWN_STEPS
+            trainer.steps = max(trainer.step + 1, fitting)
 
     def means(self, recent: list[Tensor]) -> list[float]:
         means = self.ranks.sum(torch.stack(recent).mean(0)).tolist()
@@ -72,13 +90,16 @@ class Loop:
         row = {"step": trainer.step, "seconds": now - self.began, "learning_rate": float(trainer.update.rate)}
         return row | means | {"tokens_per_second": tokens / (now - self.logged_at)}
 
-    def save(self) -> None:
+    def save(self, recent: list[Tensor]) -> None:
+        if recent:
+            self.means(recent)
         tensors = self.trainer.state()
         # A step's loss is that of the weights before it, so it does not vouch for these.
         if self.ranks.sum(torch.tensor(sum(not tensor.isfinite().all() for tensor in tensors.values()))):
             self.diverge()
         if self.ranks.is_main:
-            self.checkpoints.save(TrainingState(self.trainer.step, perf_counter() - self.began, tensors))
+            timed = self.clock.steps, self.clock.seconds
+            self.checkpoints.save(TrainingState(self.trainer.step, perf_counter() - self.began, tensors, timed))
         self.ranks.wait()  # a launcher kills the rest once one rank has left
         self.saved_at = perf_counter()
 

@@ -64,8 +64,8 @@ def new_optimizers(
     )
 
 
-def learning_rate(step: int, settings: TrainSettings) -> float:
+def learning_rate(step: int, steps: int, settings: TrainSettings) -> float:
     """For step 1 onwards: a linear rise, a plateau, and a linear fall to nothing."""
-    rising = step / max(1.0, settings.warmup * settings.steps)
-    falling = (settings.steps + 1 - step) / max(1.0, settings.cooldown * settings.steps)
+    rising = step / max(1.0, settings.warmup * steps)
+    falling = (steps + 1 - step) / max(1.0, settings.cooldown * steps)
     return settings.learning_rate * min(rising, 1.0, falling)

@@ -43,13 +43,16 @@ class TrainSettings:
     validate_every: int | None = None
     validation_prompts: int = DEFAULTS["validation_prompts"]
     sample_after: float = 0.0
+    seconds: float | None = None
 
     def __post_init__(self) -> None:
         self.left_to_us = [name for name in PLAIN_OBJECTIVE if getattr(self, name) == "auto"]
         for name in self.left_to_us:
             setattr(self, name, PLAIN_OBJECTIVE[name])
         require_positive("train", self, "steps", "tokens", "anchors", "learning_rate", "clip", "log_every")
-        require_positive("train", self, "decay_gamma", "accumulation", "validate_every", "validation_prompts")
+        require_positive(
+            "train", self, "seconds", "decay_gamma", "accumulation", "validate_every", "validation_prompts"
+        )
         require_choice("train.responses", self.responses, ("regenerate", "given"))
         if ":" in self.loss:
             divergence(self.loss)

@@ -36,6 +36,7 @@ class Trainer:
     ) -> None:
         self.objective, self.settings, self.seed, self.ranks = objective, settings, seed, ranks
         self.device, self.step, self.tokens = objective.device, resumed.step if resumed else 0, 0
+        self.steps = settings.steps  # in all; under train.seconds the loop keeps it up to date
         self.lane_count = ranks.count * settings.accumulation
         method, self.softmax = objective.method, objective.setup.softmax
         stored = {renamed(key, method.former_names): x for key, x in resumed.tensors.items()} if resumed else {}
@@ -69,8 +70,8 @@ class Trainer:
     def take_step(self) -> dict[str, Tensor]:
         """Figures on the device, valid until the next step. Their sum over the ranks is the step's."""
         self.step += 1
-        self.update.rate.fill_(learning_rate(self.step, self.settings))
-        if self.step > self.settings.sample_after * self.settings.steps:
+        self.update.rate.fill_(learning_rate(self.step, self.steps, self.settings))
+        if self.step > self.settings.sample_after * self.steps:
             self.softmax.sample(self.step)
         else:
             self.softmax.keep_to_seen()

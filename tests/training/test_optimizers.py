@@ -22,4 +22,6 @@ def test_muon_equals_torchs():
 
 def test_the_rate_rises_holds_and_falls():
     settings = settings_of("train.steps=10", "train.warmup=0.2", "train.cooldown=0.4", "train.learning_rate=4").train
-    assert [learning_rate(step, settings) for step in range(1, 11)] == pytest.approx([2, 4, 4, 4, 4, 4, 4, 3, 2, 1])
+    assert [learning_rate(step, settings.steps, settings) for step in range(1, 11)] == pytest.approx(
+        [2, 4, 4, 4, 4, 4, 4, 3, 2, 1]
+    )
