@@ -82,7 +82,7 @@ class Served:
         return {" ".join([s.name.removeprefix("specdec_"), *s.labels.values()]): s.value for s in samples}
 
     def engine_process(self):
-        [engine] = [own for own in psutil.Process(self.process.pid).children() if "engine" in own.cmdline()[-2]]
+        [engine] = [own for own in psutil.Process(self.process.pid).children() if "worker" in own.cmdline()[-2]]
         return engine
 
     def is_idle(self):

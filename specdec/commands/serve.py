@@ -8,7 +8,6 @@ from specdec.hardware import choose_device, choose_dtype
 from specdec.keys import PathText
 from specdec.server.app import run_server
 from specdec.server.settings import ServerSettings
-from specdec.server.wire import EngineProgram
 from specdec.targets.config import read_target_config
 from specdec.targets.frontend import Frontend
 from specdec.targets.settings import TargetSettings
@@ -29,5 +28,5 @@ def main(settings: ServeSettings) -> None:
     frontend = Frontend(read_target_config(settings.target.path), settings.target.generation_config)
     frontend.require_tokenizer()
     keys = {name: value for name, value in asdict(settings).items() if name != "server"}
-    if not run_server(frontend, EngineProgram("specdec.jobs.served_engine", keys), settings.server):
+    if not run_server(frontend, keys, settings.server):
         raise SystemExit(1)

@@ -29,7 +29,6 @@ from specdec.server.replies import ChatReply, Spelling, TextReply
 from specdec.server.room import Room
 from specdec.server.schema import ChatBody, TextBody
 from specdec.server.settings import ServerSettings
-from specdec.server.wire import EngineProgram
 from specdec.targets.frontend import Frontend
 
 log = logging.getLogger(__name__)
@@ -92,10 +91,10 @@ def behind_key(app: ASGIApp, key: str) -> ASGIApp:
     return guarded
 
 
-def run_server(frontend: Frontend, program: EngineProgram, settings: ServerSettings) -> bool:
+def run_server(frontend: Frontend, keys: dict[str, Any], settings: ServerSettings) -> bool:
     """Returns after a signal, with whether the engine lived until then."""
     with bind(settings) as listener:
-        return asyncio.run(serve_on(listener, frontend, program, settings))
+        return asyncio.run(serve_on(listener, frontend, keys, settings))
 
 
 def bind(settings: ServerSettings) -> socket.socket:
@@ -113,14 +112,12 @@ def bind(settings: ServerSettings) -> socket.socket:
     return listener
 
 
-async def serve_on(
-    listener: socket.socket, frontend: Frontend, program: EngineProgram, settings: ServerSettings
-) -> bool:
+async def serve_on(listener: socket.socket, frontend: Frontend, keys: dict[str, Any], settings: ServerSettings) -> bool:
     host, port = listener.getsockname()[:2]
     if settings.api_key is None and not ip_address(host).is_loopback:
         log.warning("Anyone who can reach %s can use this server: set SPECDEC_API_KEY to require a key.", host)
     log.info("Loading %s", frontend.config.name)
-    async with start_engine(program) as link:
+    async with start_engine(keys) as link:
         # Lanes limit the threads at work. A smaller pool would queue small requests behind large ones.
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(link.capacity.slots + settings.max_queue))
         config = uvicorn.Config(

@@ -15,7 +15,7 @@ from specdec.sampling.params import SamplingParams
 from specdec.server.choice import Choice
 from specdec.server.faults import ApiError
 from specdec.server.metrics import Metrics
-from specdec.server.wire import HEADER, Capacity, EngineProgram, Occupancy, Update, frame, spawn
+from specdec.server.wire import HEADER, Capacity, Occupancy, Update, frame, spawn
 from specdec.targets.frontend import EncodedPrompt
 
 log = logging.getLogger(__name__)
@@ -110,11 +110,12 @@ async def read_frame(reader: asyncio.StreamReader) -> dict[str, Any] | None:
 
 
 @asynccontextmanager
-async def start_engine(program: EngineProgram) -> AsyncIterator[EngineLink]:
-    process, ours = spawn(program.module)
+async def start_engine(keys: dict[str, Any]) -> AsyncIterator[EngineLink]:
+    """`keys` name the target, the drafter and the engine's settings."""
+    process, ours = spawn("specdec.server.worker")
     try:
         reader, writer = await asyncio.open_connection(sock=ours)
-        writer.write(frame(program.keys))
+        writer.write(frame(keys))
         if (first := await read_frame(reader)) is None:
             raise SpecdecError(f"The engine ended with status {process.wait()} as it loaded: see the lines above.")
         require("fault" not in first, first.get("fault", ""))

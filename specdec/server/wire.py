@@ -9,21 +9,14 @@ import subprocess
 import sys
 from base64 import b64decode, b64encode
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
 
 HEADER = struct.Struct("<QQ")  # the lengths of the JSON and of the pixels
 
 
-@dataclass
-class EngineProgram:
-    module: str  # it calls `run_worker` with a function from the keys to an engine
-    keys: dict[str, Any]  # the first frame to its process
-
-
 class Capacity(NamedTuple):
-    """The first frame from it."""
+    """The first frame from the engine's process."""
 
     context: int  # the most tokens in a prompt and its output
     slots: int

@@ -19,16 +19,23 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from specdec.drafters.settings import DrafterSettings
+from specdec.drafters.sources import new_drafter
 from specdec.engine.engine import Engine
 from specdec.engine.output import Output
+from specdec.engine.settings import EngineSettings
 from specdec.errors import SpecdecError, first_line
 from specdec.progress import ConsoleHandler
 from specdec.sampling.params import SamplingParams
 from specdec.server.wire import HEADER, Capacity, Occupancy, Update, frame, pack_logprobs
-from specdec.targets.frontend import EncodedPrompt
+from specdec.targets.config import read_target_config
+from specdec.targets.frontend import EncodedPrompt, Frontend
+from specdec.targets.settings import TargetSettings
+from specdec.targets.target import load_target
 
 # A step may take 1 ms. Between a request's first token and its last, steps are reported together.
 SECONDS_BETWEEN_REPORTS = 0.02
+MAX_LEN_WITH_IMAGES = 8192  # a page takes about 1,000 tokens, and a dense one's markup over 3,000 more
 
 
 class Channel:
@@ -201,6 +208,19 @@ class Worker:
         return Capacity(context, slots, pages, width - 1)
 
 
+def load_engine(keys: dict[str, Any]) -> Engine:
+    own = TargetSettings(**keys["target"])
+    # What is ignored has been named by the first process.
+    frontend = Frontend(read_target_config(own.path), "apply" if own.generation_config == "apply" else None)
+    drafter = new_drafter(DrafterSettings(**keys["drafter"]), frontend)
+    settings = EngineSettings(**keys["engine"])
+    settings.check_drafter(drafter)
+    if settings.max_len is None and frontend.config.reads_images:
+        settings = replace(settings, max_len=min(MAX_LEN_WITH_IMAGES, frontend.config.max_positions))
+    target = load_target(frontend, keys["device"], own.dtype, own.backend, own.execution())
+    return Engine(target, drafter, settings.taking_hints(frontend.config, drafter))
+
+
 def warm_up(engine: Engine) -> None:
     """Every mode's graphs, the largest first, so that no request stalls the others or finds the memory gone.
 
@@ -213,7 +233,7 @@ def warm_up(engine: Engine) -> None:
     engine.generate([[0]], SamplingParams(max_tokens=2))
 
 
-def run_worker(descriptor: int, load_engine: Callable[[dict[str, Any]], Engine]) -> None:
+def run_worker(descriptor: int) -> None:
     logger = logging.getLogger("specdec")
     logger.handlers, logger.propagate = [ConsoleHandler()], False
     logger.setLevel(logging.INFO)
@@ -233,3 +253,7 @@ def run_worker(descriptor: int, load_engine: Callable[[dict[str, Any]], Engine])
     except BaseException as error:  # a broken CUDA context can hang an orderly exit, while clients wait
         sys.excepthook(type(error), error, error.__traceback__)
         os._exit(1)
+
+
+if __name__ == "__main__":
+    run_worker(int(sys.argv[1]))

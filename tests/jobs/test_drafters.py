@@ -11,7 +11,7 @@ from composing import settings_of
 from tiny import save_target
 
 from specdec import SamplingParams
-from specdec.jobs.served_engine import load_engine
+from specdec.server.worker import load_engine
 
 PAGE = (Path(__file__).parents[2] / "docs/new-drafter.md").read_text()
 

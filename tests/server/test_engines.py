@@ -12,9 +12,8 @@ from tiny_hybrid import save_hybrid
 
 from specdec import Engine, SamplingParams
 from specdec.commands.serve import ServeSettings
-from specdec.jobs.served_engine import load_engine
 from specdec.server.wire import HEADER
-from specdec.server.worker import Worker, warm_up
+from specdec.server.worker import Worker, load_engine, warm_up
 
 TARGETS = {
     "dense": lambda folder: save_target(folder, tokenizer=True, num_hidden_layers=1),
