@@ -202,6 +202,7 @@ def test_nothing_is_lost_and_nothing_wrong_is_written(command, small_target):
     for overrides, words in (({"is_causal": True}, "causal full layers"), ({"output_multiplier": 2}, "multiplier")):
         save_drafter("mine", small_target, **overrides)
         assert words in fault("export.layout=speculators")
+    assert "export.layout=dflash or speculators" in fault("export.layout=flat")
     assert fault() == 0 and "overwrite=true" in fault() and fault("overwrite=true") == 0
     Path("out/export/dflash/notes.txt").write_text("mine")
     assert "notes.txt" in fault("overwrite=true")
