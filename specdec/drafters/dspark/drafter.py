@@ -49,15 +49,14 @@ class DSparkDrafter(DFlashDrafter):
         """Left to right over all logits [R, S, D]: the drafts, the biased logits, and the memory that each slot got."""
         logits, indices = unbiased.clone(), self.ahead[:, None] + request.batch.starts
         tokens, memories = [request.anchors], [memory]
-        # With the noise that the target will use, the two tend to draw the same token. It goes by the target's ids.
-        by_token = (
-            None if self.vocabulary is None else logits.new_full((len(hidden), self.config.vocab_size), -torch.inf)
-        )
+        if self.vocabulary is not None:  # the noise goes by the target's ids
+            by_token = logits.new_full((len(hidden), self.config.vocab_size), -torch.inf)
         for slot in range(self.block_size - 1):
             bias, memory = self.markov.step(hidden[:, slot], self.markov.markov_w1(tokens[-1]), memories[-1])
             biased = logits[:, slot].addmm_(bias, self.w2.T)
-            if by_token is not None:
+            if self.vocabulary is not None:
                 biased = by_token.index_copy_(1, self.vocabulary, biased)
+            # With the noise that the target will use there, the two tend to draw the same token.
             tokens.append(self.ops.pick(biased, request.temperature, request.seeds, indices[slot], None))
             memories.append(memory)
         return torch.stack(tokens[1:], dim=1), logits, memories[:-1]

@@ -76,7 +76,8 @@ class BiasedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        weights, of_table = gradients[0][:, None], None
+        weights = gradients[0][:, None]
+        of_table: Any = None
         if ctx.needs_input_grad[1]:
             biases = (weights * ctx.biases).to(ctx.biases.dtype)
             of_table = sum(widen(gradient.T @ biases[rows]) for rows, (gradient, *_) in ctx.chunks())

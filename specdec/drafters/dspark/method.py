@@ -46,7 +46,7 @@ class DSparkMethod(DFlashMethod):
     def config(self) -> DSparkConfig:
         config: Any = super().config
         if not self.starts_as_dspark:
-            heads = {"markov_rank": self.markov_rank, "markov_head_type": self.markov_head_type}
+            heads: dict[str, Any] = {"markov_rank": self.markov_rank, "markov_head_type": self.markov_head_type}
             config = DSparkConfig(**vars(config), **heads, enable_confidence_head=self.confidence_head)
         unless_given = config.sample_from_anchor if self.start else True
         return replace(
@@ -79,7 +79,7 @@ class DSparkMethod(DFlashMethod):
     def drafter(self, checkpoint: Checkpoint) -> DSparkDrafter:
         return DSparkDrafter(checkpoint)
 
-    def initialize(self, model: DSpark) -> None:
+    def initialize(self, model: DSpark) -> None:  # type: ignore[override]
         """A new head adds nothing, so that a DFlash goes on from the drafts that it made."""
         if model.confidence_head is not None:
             model.confidence_head.proj.weight.zero_()
@@ -95,22 +95,22 @@ class DSparkMethod(DFlashMethod):
             tables[0].copy_(w1.table())
             tables[1].copy_(w2.table())
 
-    def parts(self, model: DSpark) -> list[nn.Module]:
+    def parts(self, model: DSpark) -> list[nn.Module]:  # type: ignore[override]
         return [*super().parts(model), model.markov_head]
 
-    def compile(self, model: DSpark) -> None:
+    def compile(self, model: DSpark) -> None:  # type: ignore[override]
         super().compile(model)
         if self.setup.settings.loss in ("cross_entropy", *DIVERGENCES):  # a user's gets its gradient from autograd
             self.score_rows = torch.compile(score_rows, dynamic=False)
 
-    def loss(self, model: DSpark, batch: TrainingBatch) -> dict[str, Tensor]:
+    def loss(self, model: DSpark, batch: TrainingBatch) -> dict[str, Tensor]:  # type: ignore[override]
         settings, softmax = self.setup.settings, self.setup.softmax
         slot_states, previous = self.states(model, batch), batch.blocks[:, :-1].clamp(min=0)
         embedded, states, table = model.markov_head(slot_states, previous, softmax.token_of_column)
         teacher, distance = None, None
         if settings.loss != "cross_entropy":
             teacher, distance = self.target_states(batch).flatten(0, 1), divergence(settings.loss)
-        weighing = {"loss_weight": self.loss_weight, "cross_entropy_weight": self.cross_entropy_weight}
+        weighing: dict[str, Any] = {"loss_weight": self.loss_weight, "cross_entropy_weight": self.cross_entropy_weight}
         score = partial(self.score_rows, offsets=softmax.offsets, distance=distance, **weighing)
         labels = softmax.column_of_token[batch.labels.flatten()]
         by_row = BiasedLoss.apply(states.flatten(0, 1), table, softmax.head, teacher, labels, score)
@@ -127,7 +127,7 @@ class DSparkMethod(DFlashMethod):
         right = softmax.token_of_column[best] == batch.blocks[:, 1:]
         return {"loss": loss, **figures, "acceptance_length": acceptance_length(right)}
 
-    def tensors(self, model: DSpark) -> dict[str, Tensor]:
+    def tensors(self, model: DSpark) -> dict[str, Tensor]:  # type: ignore[override]
         tensors, markov = super().tensors(model), model.markov_head
         if isinstance(markov.markov_w1, DerivedInput):
             tensors = {name: x for name, x in tensors.items() if not name.startswith("markov_head.markov_w")}
