@@ -5,6 +5,7 @@ from pathlib import Path
 from specdec.commands.report import report_run
 from specdec.evaluation.fidelity import check_original
 from specdec.evaluation.summary import require_lossless
+from specdec.jobs.budget import state_budget
 from specdec.jobs.evaluation import evaluate_drafter, groups_to_leave_out, unseen_samples
 from specdec.jobs.settings import Settings
 from specdec.jobs.training import TRAINING_OUTPUTS, plan_training, track_training, train_drafter
@@ -20,10 +21,11 @@ def main(settings: Settings) -> Path | None:
         plan, folder = plan_training(job), job.out / "drafter"
         with track_training(job, plan) as tracker:
             if plan is not None:
+                state_budget(job, plan.responses, [job])
                 train_drafter(job, plan, tracker)
             if not job.ranks.is_main:
                 return None
-            result = evaluate_drafter(job, job.read_drafter(folder), unseen_samples(job, folder))
+            result = evaluate_drafter(job, job.read_drafter(folder), unseen_samples(job, folder), job.parts[0])
             tracker.log_evaluation(result)
             report_run(job.out, tracker)
     require_lossless(result)

@@ -15,6 +15,10 @@ def print_summary(result: dict[str, Any], path: Path) -> None:
     table = Table(box=box.SIMPLE, show_header=False)
     low, high = result["acceptance_interval"]
     table.add_row("Acceptance length", f"{result['acceptance_length']:.2f} (95% interval {low:.2f} to {high:.2f})")
+    if trained := result.get("on_training_prompts"):
+        low, high = trained["acceptance_interval"]
+        figure = f"{trained['acceptance_length']:.2f} ({low:.2f} to {high:.2f})"
+        table.add_row("On training prompts", f"{figure}. {trained['advice']}")
     if (draft := result.get("draft", "chain")) != "chain":
         trees = f"{result['drafts_per_step']:.0f} drafts a step"
         table.add_row(f"Draft: {draft}", trees if draft == "tree" else "acceptance is the chain's, speed the choice's")

@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+from random import Random
 from typing import Any
 
 from specdec.data.documents import PageSample
@@ -15,6 +16,7 @@ from specdec.drafters.methods import is_trainable, is_untrained
 from specdec.drafters.sources import Untrained, untrained_source
 from specdec.engine.settings import EngineSettings
 from specdec.errors import SpecdecError, require
+from specdec.evaluation.better_buy import on_training_prompts
 from specdec.evaluation.evaluate import evaluate
 from specdec.evaluation.fidelity import compare_with_original, describe_quantization
 from specdec.evaluation.summary import print_summary
@@ -30,6 +32,7 @@ from specdec.targets.target import load_target
 log = logging.getLogger(__name__)
 
 PROMPT_CHARACTERS = 4000
+TRAINING_PROMPTS = {"cpu": 16, "cuda": 256}  # the most that are decoded beside the held-out ones
 
 
 def trained_path(job: Job) -> str | Path:
@@ -82,7 +85,10 @@ def unseen_samples(job: Job, drafter: str | Path | None) -> list[Sample]:
     return unseen[: job.settings.evaluate.prompts]
 
 
-def evaluate_drafter(job: Job, drafter: Checkpoint | Untrained, samples: list[Sample]) -> dict[str, Any]:
+def evaluate_drafter(
+    job: Job, drafter: Checkpoint | Untrained, samples: list[Sample], trained_on: Sequence[Sample] = ()
+) -> dict[str, Any]:
+    """Some of `trained_on` are decoded too, to set beside the held-out `samples`."""
     hinted = list(job.encode(samples, job.settings.hints))
     require(hinted, "None of the prompts to evaluate on could be read: see the lines above.")
     target, settings = job.target(job.decoding_dtype), job.settings.evaluate
@@ -91,6 +97,9 @@ def evaluate_drafter(job: Job, drafter: Checkpoint | Untrained, samples: list[Sa
     stages = Stages(job.out / "eval.partial.jsonl", evaluation_settings(job, hinted, path), overwrite=True)
     result = evaluate(target, drafter.new_drafter, hinted, job.params, engine, settings, stages.recall)
     result = {"target": job.settings.target.path, "drafter": drafter.name} | result
+    result["on_training_prompts"] = stages.recall(
+        "training prompts", lambda: measure_fit(job, drafter, trained_on, result)
+    )
     compared = None
     if settings.original is not None:
         original = load_target(settings.original, job.device, job.decoding_dtype, job.settings.target.backend)
@@ -107,6 +116,17 @@ def evaluate_drafter(job: Job, drafter: Checkpoint | Untrained, samples: list[Sa
     return result
 
 
+def measure_fit(
+    job: Job, drafter: Checkpoint | Untrained, trained_on: Sequence[Sample], held_out: dict[str, Any]
+) -> dict[str, Any] | None:
+    count = min(len(trained_on), held_out["prompts"], TRAINING_PROMPTS[job.device.type])
+    samples = Random(0).sample(list(trained_on), count)
+    if not (prompts := [prompt for _, prompt in job.encode(samples)] if samples else []):
+        return None
+    target = job.target(job.decoding_dtype)
+    return on_training_prompts(target, drafter.new_drafter(), prompts, job.params, job.engine_for(samples), held_out)
+
+
 def add_context(
     result: dict[str, Any], job: Job, engine: EngineSettings, encoded: Sequence[tuple[Sample, EncodedPrompt]]
 ) -> None:
@@ -118,6 +138,7 @@ def add_context(
     is_folder = is_trainable(job.settings.drafter) and Path(result["drafter"]).is_dir()
     provenance = Provenance.read(drafter_folder(result["drafter"])) if is_folder else None
     result["trained_with"] = provenance and provenance.made_with
+    result["effort"] = provenance and provenance.effort
 
     speller = None if job.frontend.tokenizer is None else Speller(job.frontend.tokenizer)
     for output, (sample, prompt) in zip(result["outputs"], encoded, strict=True):
