@@ -83,7 +83,10 @@ def answer_prompts(
     return file, examples
 
 
-def gather_examples(job: TrainingJob, source: Responses, layers: Sequence[int], checkpoints: Checkpoints) -> Examples:
+def gather_examples(
+    job: TrainingJob, source: Responses, layers: Sequence[int], checkpoints: Checkpoints | None
+) -> Examples:
+    """Without `checkpoints`, no stored response is decoded again."""
     if isinstance(source, GivenResponses):
         examples = prefilled_examples(job, source, layers, replace(job.settings.engine, max_len=source.longest))
     elif job.settings.train.features == "memory":
@@ -97,15 +100,15 @@ def gather_examples(job: TrainingJob, source: Responses, layers: Sequence[int], 
 
 
 def recorded_examples(
-    job: TrainingJob, file: ResponseFile, layers: Sequence[int], checkpoints: Checkpoints
+    job: TrainingJob, file: ResponseFile, layers: Sequence[int], checkpoints: Checkpoints | None
 ) -> HeldExamples:
     """The features that decoding leaves. A resumed run decodes what its first attempt did, to get the same bits."""
-    first = checkpoints.run["first_decoded"]
+    first = checkpoints.run["first_decoded"] if checkpoints else None
     first = len(file) if first is None else first
     if replayed := set(list(file)[first:]):
         log.info("Decoding %d responses again, for the very features that training began with", len(replayed))
     by_id = answer_prompts(job, file, layers, replayed)[1]
-    if job.ranks.is_main:
+    if checkpoints and job.ranks.is_main:
         checkpoints.note(first_decoded=first)
     numbered = ((number, by_id[sample.id]) for number, sample in job.own_samples.items() if sample.id in by_id)
     return HeldExamples(numbered, job.frontend.config.vocab_size, job.device)

@@ -36,12 +36,14 @@ MOST_WORKERS = 14
 
 
 class Job:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, frontend: Frontend | None = None) -> None:
         self.settings, self.out = settings, Path(settings.out)
         self.device = choose_device(settings.device)
         self.decoding_dtype = choose_dtype(settings.target.dtype, self.device)
         self.training_dtype = choose_dtype(settings.train.dtype, self.device)
-        self.frontend = Frontend(read_target_config(settings.target.path), settings.target.generation_config)
+        self.frontend = frontend or Frontend(
+            read_target_config(settings.target.path), settings.target.generation_config
+        )
         bad_rows = BadRows(settings.data.skip_bad_rows)
         self.samples = self.read_samples(bad_rows)
         self.has_pages = any(sample.is_page for sample in self.samples)

@@ -61,10 +61,10 @@ def training_settings(job: TrainingJob) -> dict[str, Any]:
     }
 
 
-def plan_training(job: TrainingJob) -> Plan | None:
-    """None if the run's folder holds already just what training would make."""
-    settings, folder = job.settings, job.out / "drafter"
-    block_size = job.method.block_size
+def check_training(job: TrainingJob) -> None:
+    """As far as can be told without the prompts."""
+    settings = job.settings
+    settings.train.layers_to_read(job.method)  # a method checks itself as it is made
     require(job.device.type == "cuda" or not settings.train.compile, "train.compile=true needs a GPU: set it to false.")
     require(
         not (settings.train.compile and settings.train.sample_after),
@@ -72,9 +72,14 @@ def plan_training(job: TrainingJob) -> Plan | None:
     )
     if launched_with("DEEPSPEED"):
         zero_config(settings.train)
-    if (start := job.given_drafter) and start.block_size != block_size:
-        log.warning("Training goes on with drafter.block_size=%d, not %d.", block_size, start.block_size)
-    made_with = training_settings(job)
+
+
+def plan_training(job: TrainingJob, responses: Responses | None = None) -> Plan | None:
+    """None if the run's folder holds already just what training would make. `responses` are shared with other runs."""
+    check_training(job)
+    if (start := job.given_drafter) and start.block_size != job.method.block_size:
+        log.warning("Training goes on with drafter.block_size=%d, not %d.", job.method.block_size, start.block_size)
+    settings, folder, made_with = job.settings, job.out / "drafter", training_settings(job)
     if folder.exists() and not settings.overwrite:
         if stored := Provenance.read(folder):
             stored.made_with["train"] = UNSTATED | stored.made_with.get("train", {})
@@ -85,7 +90,7 @@ def plan_training(job: TrainingJob) -> Plan | None:
     earlier = Provenance.read(drafter_folder(settings.drafter.path)) if settings.drafter.path else None
     groups = sorted({sample.group for sample in job.split[0]}.union(earlier.groups if earlier else ()))
     checkpoints = Checkpoints(job.out / "checkpoints", made_with, settings.overwrite)
-    return Plan(Provenance(made_with, groups), open_responses(job), checkpoints)
+    return Plan(Provenance(made_with, groups), open_responses(job) if responses is None else responses, checkpoints)
 
 
 def track_training(job: TrainingJob, plan: Plan | None) -> AbstractContextManager[Tracker]:
@@ -93,7 +98,8 @@ def track_training(job: TrainingJob, plan: Plan | None) -> AbstractContextManage
     return tracking(job.out, wandb, job.settings.without_text(), resumes=plan is None or plan.checkpoints.resumes)
 
 
-def train_drafter(job: TrainingJob, plan: Plan, tracker: Tracker) -> None:
+def train_drafter(job: TrainingJob, plan: Plan, tracker: Tracker, examples: Examples | None = None) -> None:
+    """`examples` are given where several drafters share them."""
     settings, ranks, checkpoints = job.settings, job.ranks, plan.checkpoints
     with ranks.main_first():
         if ranks.is_main:
@@ -101,7 +107,7 @@ def train_drafter(job: TrainingJob, plan: Plan, tracker: Tracker) -> None:
         resumed = checkpoints.latest()
     log.info("Training with %s", " ".join(f"train.{key}={getattr(settings.train, key)}" for key in PLAIN_OBJECTIVE))
     validation = Validation(job) if job.parts[1] and ranks.is_main else None
-    examples = gather_examples(job, plan.responses, settings.train.layers_to_read(job.method), checkpoints)
+    examples = examples or gather_examples(job, plan.responses, settings.train.layers_to_read(job.method), checkpoints)
 
     torch.manual_seed(settings.seed)
     target = job.target(job.training_dtype)

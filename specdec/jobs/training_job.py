@@ -21,17 +21,18 @@ from specdec.sampling.rules import Rules
 from specdec.storage.claim import claimed
 from specdec.storage.files import read_json
 from specdec.storage.hub import fingerprint
+from specdec.targets.frontend import Frontend
 from specdec.training.ranks import join_ranks
 from specdec.training.settings import PLAIN_OBJECTIVE
 
 
 class TrainingJob(Job):
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, frontend: Frontend | None = None) -> None:
         self.ranks = join_ranks(choose_device(settings.device).type == "cpu")
         shared = self.ranks.count > 1 and ":" in settings.device
         require(not shared, f"device={settings.device} would put every rank on one GPU: use device=auto.")
         console.quiet = not self.ranks.is_main
-        super().__init__(settings)
+        super().__init__(settings, frontend)
         self.settings = with_defaults(self, self.device.type == "cuda")
 
     @cached_property
