@@ -131,6 +131,9 @@ def test_a_sampled_softmax_gives_autograds_gradients(target, example, codebooks)
     logits, labels = logits_of(objective, batch) + softmax.offsets, softmax.column_of_token[batch.labels]
     expected = torch.autograd.grad(torch.nn.functional.cross_entropy(logits.mT, labels), weights)
     torch.testing.assert_close(torch.autograd.grad(objective(batch)["loss"], weights), expected)
+    softmax.keep_to_seen()
+    among_seen = torch.nn.functional.cross_entropy(logits[..., : softmax.seen_count].mT, labels)
+    torch.testing.assert_close(objective(batch)["loss"], among_seen)
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ class DSparkMethod(DFlashMethod):
     def loss(self, model: DSpark, batch: TrainingBatch) -> dict[str, Tensor]:  # type: ignore[override]
         settings, softmax = self.setup.settings, self.setup.softmax
         slot_states, previous = self.states(model, batch), batch.blocks[:, :-1].clamp(min=0)
-        embedded, states, table = model.markov_head(slot_states, previous, softmax.token_of_column)
+        embedded, states, table = model.markov_head(slot_states, previous, softmax.token_of_column[: softmax.columns])
         teacher, distance = None, None
         if settings.loss != "cross_entropy":
             teacher, distance = self.target_states(batch).flatten(0, 1), divergence(settings.loss)
