@@ -94,15 +94,19 @@ class HeadDivergence(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         """`teacher` is [N, H]. After `HeadLoss`'s results comes the cross-entropy [N], without a gradient."""
         teacher_head = head if teacher_head is None else teacher_head
-        results, rows = [], max(1, LOGITS_AT_ONCE // COPIES_FOR_DIVERGENCE // len(head))
+        copies = 2 if kind == "kl" and ops.backend != "reference" else COPIES_FOR_DIVERGENCE
+        results, rows = [], max(1, LOGITS_AT_ONCE // copies // len(head))
         measure = divergence(kind)
         chunks = (x.split(rows) for x in (hidden.to(head.dtype), teacher.to(head.dtype), labels))
         for states, theirs, wanted in zip(*chunks, strict=True):
-            logits = states @ head.T
+            logits, teacher_logits = states @ head.T, theirs @ teacher_head.T
             best, columns = ops.top_k(logits, top_k)
-            log_q, log_p = (shift(widen(x), offsets).log_softmax(-1) for x in (logits, theirs @ teacher_head.T))
-            losses, gradient = measure(log_q, log_p, wanted)
-            surprise = -log_q.gather(1, wanted[:, None])[:, 0]
+            if kind == "kl":  # the default on a GPU, so it has a kernel, which leaves its gradient in `logits`
+                (losses, surprise), gradient = ops.kl(logits, teacher_logits, wanted, offsets), logits
+            else:
+                log_q, log_p = (shift(widen(x), offsets).log_softmax(-1) for x in (logits, teacher_logits))
+                losses, gradient = measure(log_q, log_p, wanted)
+                surprise = -log_q.gather(1, wanted[:, None])[:, 0]
             results.append((losses, best, columns, surprise, gradient.to(head.dtype) @ head))
         losses, best, columns, surprise, directions = (torch.cat(parts) for parts in zip(*results, strict=True))
         ctx.save_for_backward(directions)

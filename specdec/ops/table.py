@@ -42,6 +42,7 @@ class Ops:
     gated_norm: Callable[..., Tensor]
     grow_tree: Callable[..., Tree]
     join_features: Callable[..., Tensor]
+    kl: Callable[..., tuple[Tensor, Tensor]]
     linear: Callable[..., Tensor]
     local_conv: Callable[..., Tensor]
     lookup: Callable[..., tuple[Tensor, Tensor]]

@@ -58,6 +58,7 @@ def call_every_op(dtype, has_fp8, hidden=2560, vocabulary=248320, k=16):
     ops.accept(window, window, ints, window, ints, ints, window.bool())
     ops.add_norm(x, x.float(), x[0].float(), 1e-6)
     ops.cross_entropy(logits, ints)
+    ops.kl(logits, logits, ints, logits[0])
     ops.cutoff(logits, floats, ints, floats, floats)
     ops.join_features([(x, x.float()), (x, None)])
     ops.local_conv(x, x[:2], x.new_empty(16, 2, hidden // 16), 16)
