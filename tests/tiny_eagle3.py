@@ -1,4 +1,4 @@
-"""Tiny EAGLE-3 drafters, written and run by `speculators`."""
+"""Tiny EAGLE-3 drafters. Only what imports `speculators` needs that package, which a GPU's machine may lack."""
 
 import json
 
@@ -6,6 +6,21 @@ import torch
 from safetensors.torch import load_file, save_file
 from tiny import SIZES, randomized
 from transformers import AutoConfig, AutoModelForCausalLM
+
+from specdec.drafters.eagle3.checkpoint import Eagle3Checkpoint
+from specdec.drafters.eagle3.layouts import from_json
+from specdec.layers.fusion import split_projections
+
+
+def random_eagle3(folder, target, vocabulary=None, layer=(), **settings):
+    """As `save_eagle3`, but written by us, in the flat layout and with the target's embeddings and head."""
+    raw = SIZES | {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1, "speculative_tokens": 3}
+    raw |= {"vocab_size": AutoConfig.from_pretrained(target).vocab_size, "eagle_aux_hidden_state_layer_ids": [2, 1]}
+    checkpoint = Eagle3Checkpoint(from_json(raw | dict(layer) | settings, folder), {}, vocabulary)
+    model = randomized(checkpoint.own_model, seed=1)
+    checkpoint.tensors = split_projections(model.state_dict(), checkpoint.config.shape)
+    checkpoint.save(folder)
+    return folder
 
 
 def save_eagle3(folder, target, family="llama", vocabulary=None, own=(), layer=(), drafts=3, **settings):

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tiny import save_target
-from tiny_eagle3 import Oracle, flatten, save_eagle3
+from tiny_eagle3 import Oracle, flatten, random_eagle3, save_eagle3
 from transformers import AutoConfig
 
 from specdec import Engine, SamplingParams, SpecdecError
@@ -169,11 +169,11 @@ def test_a_chain_draws_with_the_targets_noise(target, saved):
 
 
 @pytest.mark.parametrize("draft", ["chain", "tree"])
-def test_the_kernels_draft_as_the_references_do(target, saved, draft, device, interpreter_loop_bounds):
-    results = []
+def test_the_kernels_draft_as_the_references_do(tmp_path, target, draft, device, interpreter_loop_bounds):
+    results, drafter = [], random_eagle3(tmp_path, target, **VARIANTS["3.1"])
     for backend in ("reference", "triton"):
         settings = {"backend": "reference", "draft": draft, "tree_nodes": 5 if draft == "tree" else None}
-        engine = Engine.from_pretrained(target, saved("3.1"), device, "float32", **SIZES | settings)
+        engine = Engine.from_pretrained(target, drafter, device, "float32", **SIZES | settings)
         engine._runner.drafter.ops, seen = load_ops(backend), watch(engine)  # interpreting the target's would be slow
         engine.generate(PROMPTS[2:], SamplingParams(max_tokens=2, temperature=1, seed=0))
         results.append(seen[0][1:])
@@ -182,11 +182,12 @@ def test_the_kernels_draft_as_the_references_do(target, saved, draft, device, in
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("variant", "draft"), [("3.1", "chain"), ("3.1", "tree"), ("deep", "tree"), ("3.1", "auto")])
-def test_the_graph_takes_the_steps_of_the_references(target, saved, variant, draft):
+def test_the_graph_takes_the_steps_of_the_references(tmp_path, target, variant, draft):
+    drafter = random_eagle3(tmp_path, target, **VARIANTS[variant])
     results, prompts, params = [], PROMPTS * 3, [SamplingParams(20, temperature=n % 2, seed=n) for n in range(9)]
     for device in ("cpu", "cuda"):
         settings = SIZES | {"draft": draft, "max_batch": 4}
-        engine = Engine.from_pretrained(target, saved(variant), device, "float32", **settings)
+        engine = Engine.from_pretrained(target, drafter, device, "float32", **settings)
         outputs = engine.generate(prompts, params)
         results.append([(output.token_ids, draft == "auto" or output.step_lengths) for output in outputs])
     assert engine.uses_graphs and results[0] == results[1]
