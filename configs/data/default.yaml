@@ -12,3 +12,9 @@ held_out_documents: []  # or the documents to keep from it, by name or pattern
 excluded_documents: []  # used for neither
 max_train: ${by_device:400,null}  # the most prompts or pages to train on
 workers: null  # processes that prepare pages; null: up to 14 with a GPU, and none without
+mix: {}  # several sources by name, each with a weight and its own path, subset, split, columns and template
+self_made: false  # the target writes the prompts, as data=self has it
+self_prompts: null  # how many; null: as many as their file was begun with, or 500 on a CPU and 20000 on a GPU
+self_seed: 0  # apart from `seed`, so that runs of several seeds share their prompts
+self_file: null  # where they are kept; null: self_prompts.jsonl in `out`
+topics: null  # a YAML file of what they are to be about; null: the topics that ship with specdec

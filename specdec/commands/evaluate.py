@@ -19,8 +19,8 @@ def main(settings: Settings) -> Path:
     settings = beside_trained(settings)
     with claimed(settings.out, "eval.json"):
         job = Job(settings)
-        drafter, samples = choose_drafter(job)
         check_original(job.frontend.config, settings.evaluate)
+        drafter, samples = choose_drafter(job)
         with tracking(job.out, settings.wandb, settings.without_text()) as tracker:
             result = evaluate_drafter(job, drafter, samples)
             tracker.log_evaluation(result)

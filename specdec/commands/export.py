@@ -172,10 +172,9 @@ def measure(job: Job, exported: Checkpoint, original: Checkpoint, source: Path, 
         print(f"With its own {len(original.vocabulary):,} tokens: {subset:.2f}")
         if subset > result["acceptance_interval"][1]:
             log.warning("The full head costs acceptance: train on from this drafter, with the default settings.")
-    data = job.settings.data.path
     return {key: result[key] for key in (*FIGURES, "device", "dtype")} | {
         "acceptance_length_with_draft_vocabulary": subset,
-        "data": Path(data).name if data else "specdec's default prompts",
+        "data": job.settings.data.name or "specdec's default prompts",
         "held_out": Provenance.read(source) is not None,
         "sampling": asdict(job.params),
     }

@@ -32,9 +32,8 @@ HEADER_WITHOUT_SETTINGS = b'{"format_version": 1}\n'  # as 0.1.0 wrote it
 
 
 def main(settings: Settings) -> None:
-    require(
-        settings.prompt or settings.data.path, "There is nothing to decode: give prompt=<text> or data.path=<file>."
-    )
+    is_given = settings.prompt or settings.data.path or settings.data.name
+    require(is_given, "There is nothing to decode: give prompt=<text> or data.path=<file>.")
     if settings.prompt is not None:
         job = Job(settings)
         print_response(job, generation_engine(job))

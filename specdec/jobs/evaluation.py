@@ -22,7 +22,9 @@ from specdec.evaluation.fidelity import compare_with_original, describe_quantiza
 from specdec.evaluation.summary import print_summary
 from specdec.jobs.job import Job
 from specdec.jobs.resuming import Provenance, evaluation_settings
+from specdec.jobs.self_prompts import self_file
 from specdec.jobs.settings import Settings
+from specdec.jobs.sources import is_self_made
 from specdec.report.pieces import Speller
 from specdec.storage.files import write_json
 from specdec.storage.journal import Stages
@@ -48,7 +50,8 @@ def beside_trained(settings: Settings) -> Settings:
         return settings
     out = Path(settings.out, settings.drafter.kind)
     other = settings.evaluate.held_out_from or (str(own) if Provenance.read(own) else None)
-    return replace(settings, out=str(out), evaluate=replace(settings.evaluate, held_out_from=other))
+    data = replace(settings.data, self_file=str(self_file(settings))) if is_self_made(settings.data) else settings.data
+    return replace(settings, out=str(out), data=data, evaluate=replace(settings.evaluate, held_out_from=other))
 
 
 def choose_drafter(job: Job) -> tuple[Checkpoint | Untrained, list[Sample]]:

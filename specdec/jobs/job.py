@@ -1,7 +1,6 @@
 """What the stages of a command share. All that can be checked without the weights is checked on creation."""
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -11,11 +10,10 @@ from typing import Any
 import torch
 
 from specdec.data.bad_rows import BadRows, with_responses
-from specdec.data.columns import Columns
 from specdec.data.encoding import encode_samples
 from specdec.data.lengths import PromptLengths
 from specdec.data.loops import TOKEN_CAP
-from specdec.data.reading import DEFAULT_PROMPTS, read_samples
+from specdec.data.mix import mixed
 from specdec.data.samples import Sample, TextSample, extras_of
 from specdec.data.split import balanced, split_samples
 from specdec.drafters.checkpoint import Checkpoint
@@ -23,7 +21,9 @@ from specdec.drafters.methods import read_checkpoint
 from specdec.engine.settings import EngineSettings
 from specdec.errors import require
 from specdec.hardware import choose_device, choose_dtype
+from specdec.jobs.self_prompts import SelfPrompts
 from specdec.jobs.settings import Settings
+from specdec.jobs.sources import read_source, sources_of, weights_of
 from specdec.sampling.params import SamplingParams
 from specdec.targets.config import read_target_config
 from specdec.targets.frontend import EncodedPrompt, Frontend
@@ -44,35 +44,58 @@ class Job:
         self.frontend = frontend or Frontend(
             read_target_config(settings.target.path), settings.target.generation_config
         )
+        self.loaded: Target | None = None
+        self.sources, self.weights = sources_of(settings.data), weights_of(settings.data)
         bad_rows = BadRows(settings.data.skip_bad_rows)
-        self.samples = self.read_samples(bad_rows)
-        self.has_pages = any(sample.is_page for sample in self.samples)
+        given = self.read_sources(bad_rows)
+        self.has_pages = any(sample.is_page for samples in given.values() for sample in samples)
+        require(not (self.has_pages and settings.data.mix), "data.mix takes no pages: put documents in one folder.")
         self.params = self.sampling_params()
         self.check_target()
         config, engine = self.frontend.config, settings.engine
         self.context_limit = engine.context_limit(config) if engine.max_len else config.max_positions
         self.lengths = PromptLengths(self.frontend, self.context_limit)
         if settings.prompt is not None:
-            self.lengths.measure(self.samples[0])
+            self.lengths.measure(given[""][0])
         if not self.has_pages:
-            self.samples = self.lengths.fitting(self.samples, bad_rows)
-        bad_rows.report(len(self.samples))
-        self.loaded: Target | None = None
+            given = {name: self.lengths.fitting(samples, bad_rows) for name, samples in given.items()}
+        bad_rows.report(sum(map(len, given.values())))
+        self.given, self.self_prompts = given, None
+        if len(given) < len(self.sources):
+            self.self_prompts = SelfPrompts(settings, self.frontend, self.context_limit, self.device.type)
 
-    def read_samples(self, bad_rows: BadRows) -> list[Sample]:
+    def read_sources(self, bad_rows: BadRows) -> dict[str, list[Sample]]:
+        """All but the one that the target writes."""
         prompt, data = self.settings.prompt, self.settings.data
         if prompt is None:
-            columns = Columns(data.prompt_column, data.response_column, data.template, data.chat_template_kwargs)
-            if (template := self.frontend.template) is not None:
-                names = set(re.findall(r"\w+", " ".join(template.sources.values())))
-                if len(template.sources) > 1:  # these choose among the templates
-                    names |= {"tools", "chat_template"}
-                columns = replace(columns, takes_parts=template.takes_parts, reads=names.__contains__)
-            path = data.path or DEFAULT_PROMPTS
-            return read_samples(path, data.instruction, columns, data.subset, data.split, bad_rows)
+            stored = {name: source for name, source in self.sources.items() if not source.self_made}
+            return {name: read_source(source, self.frontend, bad_rows) for name, source in stored.items()}
         require(data.path is None, "Give prompt= or data.path=, not both. Pages take theirs from data.instruction=.")
+        require(not (data.self_made or data.mix), "Give prompt= without data=self or data.mix.")
         extras = extras_of([], data.chat_template_kwargs)
-        return [TextSample.from_prompt([{"role": "user", "content": prompt}], "prompt", extras)]
+        return {"": [TextSample.from_prompt([{"role": "user", "content": prompt}], "prompt", extras)]}
+
+    @cached_property
+    def by_source(self) -> dict[str, list[Sample]]:
+        """Its first use may have the target write prompts, so a command makes its checks before that."""
+        return {name: self.given[name] if name in self.given else self.self_made(name) for name in self.sources}
+
+    @cached_property
+    def samples(self) -> list[Sample]:
+        return [sample for samples in self.by_source.values() for sample in samples]
+
+    def self_made(self, name: str) -> list[Sample]:
+        assert self.self_prompts is not None
+        self.write_prompts(self.self_prompts)
+        source = replace(self.sources[name], path=str(self.self_prompts.path))
+        bad_rows = BadRows(source.skip_bad_rows)
+        samples = read_source(source, self.frontend, bad_rows)[: self.self_prompts.count]
+        samples = self.lengths.fitting(samples, bad_rows)
+        bad_rows.report(len(samples))
+        return samples
+
+    def write_prompts(self, prompts: SelfPrompts) -> None:
+        prompts.complete(lambda: self.target(self.decoding_dtype))
 
     def sampling_params(self) -> SamplingParams:
         """Every field is given, so that the engine fills in none."""
@@ -119,7 +142,9 @@ class Job:
         training, held = split_samples(self.samples, data.held_out, data.held_out_documents, data.excluded_documents)
         if data.skip_bad_rows and self.settings.train.responses == "given":
             training = with_responses(training)
-        return balanced(training)[: data.max_train], held
+        if not data.mix:
+            return balanced(training)[: data.max_train], held
+        return mixed(balanced(training), self.by_source, self.weights, data.max_train), held
 
     def encode(self, samples: Sequence[Sample], hints: bool = False) -> Iterator[tuple[Sample, EncodedPrompt]]:
         on_gpu, workers = self.device.type == "cuda", self.settings.data.workers

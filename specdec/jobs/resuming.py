@@ -17,6 +17,8 @@ from specdec.targets.frontend import EncodedPrompt
 
 # Beside the weights, these decide how a model reads and writes.
 MODEL_FILES = ("*config.json", "tokenizer.*", "chat_template.*", "draft_vocabulary.json")
+# The prompts that these keys choose are known by their fingerprint.
+NO_PART_OF_OUTPUTS = ("path", "workers", "mix", "self_made", "self_prompts", "self_seed", "self_file", "topics")
 PROVENANCE_FILE = "training.json"
 FORMAT_VERSION = 1
 
@@ -58,7 +60,7 @@ def output_settings(job: Job, samples: Sequence[Sample]) -> dict[str, Any]:
         "target_fingerprint": model_fingerprint(settings.target.path, config.folder, config.adapter),
         "target": target | {"dtype": str(job.decoding_dtype).removeprefix("torch.")},
         **sampling_settings(job),
-        "data": {key: value for key, value in asdict(settings.data).items() if key not in ("path", "workers")},
+        "data": {key: value for key, value in asdict(settings.data).items() if key not in NO_PART_OF_OUTPUTS},
         "data_fingerprint": digest([sample.id for sample in samples]),
     }
 

@@ -1,6 +1,7 @@
 """Every key of the commands, as dataclasses. The defaults and their meanings are in configs/."""
 
 from dataclasses import asdict, dataclass, field
+from pathlib import PurePath
 from typing import Any
 
 from specdec.drafters.settings import DrafterSettings
@@ -31,10 +32,24 @@ class DataSettings:
     template: FreeText | None = None
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     skip_bad_rows: bool = DATA["skip_bad_rows"]
+    mix: dict[str, Any] = field(default_factory=dict)
+    self_made: bool = DATA["self_made"]
+    self_prompts: int | None = None
+    self_seed: int = DATA["self_seed"]
+    self_file: PathText | None = None
+    topics: PathText | None = None
 
     def __post_init__(self) -> None:
-        require_positive("data", self, "held_out", "max_train")
+        require_positive("data", self, "held_out", "max_train", "self_prompts")
+        require(0 <= self.self_seed < 2**31, f"data.self_seed is {self.self_seed}: give 0 to {2**31 - 1}.")
         require((self.workers or 0) >= 0, f"data.workers is {self.workers}: give 0 or more.")
+
+    @property
+    def name(self) -> str | None:
+        """For people. None stands for the prompts that ship with specdec."""
+        if self.self_made:
+            return "prompts that the target wrote"
+        return f"a mix of {', '.join(map(str, self.mix))}" if self.mix else self.path and PurePath(self.path).name
 
 
 @dataclass
@@ -89,4 +104,6 @@ class Settings:
         """As wandb may have them."""
         keys = asdict(self)
         del keys["prompt"], keys["data"]["instruction"], keys["data"]["template"]
+        for source in filter(None, keys["data"]["mix"].values()):
+            source.pop("template", None)
         return keys

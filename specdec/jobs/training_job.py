@@ -15,6 +15,7 @@ from specdec.errors import SpecdecError, require
 from specdec.hardware import choose_device
 from specdec.jobs.job import Job
 from specdec.jobs.resuming import Provenance, model_fingerprint, sampling_settings
+from specdec.jobs.self_prompts import SelfPrompts
 from specdec.jobs.settings import Settings
 from specdec.progress import console
 from specdec.sampling.rules import Rules
@@ -34,6 +35,13 @@ class TrainingJob(Job):
         console.quiet = not self.ranks.is_main
         super().__init__(settings, frontend)
         self.settings = with_defaults(self, self.device.type == "cuda")
+        is_answered = self.self_prompts is None or settings.train.responses != "given"
+        require(is_answered, "The prompts that the target writes come with no responses: unset train.responses.")
+
+    def write_prompts(self, prompts: SelfPrompts) -> None:
+        """The other ranks then find the file complete."""
+        with self.ranks.main_first():
+            prompts.complete(lambda: self.target(self.training_dtype))
 
     @cached_property
     def given_drafter(self) -> Checkpoint | None:

@@ -39,9 +39,11 @@ def if_new(value: object, *, _parent_: DictConfig) -> object:
     return None if _parent_.kind in METHODS or is_own_method else value
 
 
-def run_name(target: str, data: str | None) -> str:
+def run_name(target: str, data: str | None, *, _root_: DictConfig | None = None) -> str:
     """The same for every command on one target and workload, so that each finds what the last one left."""
     workload = [PurePath(re.sub(r"\.(gz|bz2|xz|zst)$", "", str(data))).stem] if data else []
+    if _root_ is not None and not data and (keys := _root_.get("data")):
+        workload = ["self"] if keys.get("self_made") else [str(name) for name in keys.get("mix") or ()]
     return job_name("-".join([PurePath(str(target)).name, *workload]))
 
 

@@ -1,0 +1,4 @@
+# Prompts that the target writes itself.
+defaults: [default, _self_]
+
+self_made: true
