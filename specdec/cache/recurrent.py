@@ -9,7 +9,6 @@ from specdec.cache.pages import CacheLayout
 from specdec.errors import require
 from specdec.ops.batch import Batch
 from specdec.ops.delta import DeltaInputs, DeltaShape
-from specdec.ops.replay_verify.reference import replay
 from specdec.ops.ring import MAX_WINDOW, Ring, ring_size
 from specdec.ops.table import Ops
 
@@ -36,21 +35,19 @@ class RecurrentCache(ABC):
         )
         self.ops, self.slots, self.window, self.device = ops, layout.slots, window, layout.device
         self.state_dtype = torch.promote_types(layout.dtype, torch.float32)
-        self.nbytes = 0
         self.tensors: list[Tensor] = []
         self.histories = self.allocate(layers, (shape.taps - 1 + window, shape.channels), layout.dtype)
 
     def allocate(self, layers: int, sizes: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """[layers, slots, *sizes]"""
         tensor = torch.zeros(layers, self.slots, *sizes, dtype=dtype, device=self.device)
-        self.nbytes += tensor.nbytes
         self.tensors.append(tensor)
         return tensor
 
     @property
     def bytes_per_slot(self) -> int:
         """A cache on the `meta` device tells this without taking memory."""
-        return self.nbytes // self.slots
+        return sum(tensor.nbytes for tensor in self.tensors) // self.slots
 
     def convolve(self, layer: int, x: Tensor, weight: Tensor, batch: Batch) -> Tensor:
         """SiLU of the causal convolution of x [N, channels], possibly a strided view, with weight [channels, taps]."""
@@ -73,10 +70,6 @@ class RecurrentCache(ABC):
     @abstractmethod
     def commit(self, batch: Batch) -> None:
         """End a decode step, before or after its acceptance. Give the batch that `verify` had."""
-
-    @abstractmethod
-    def state(self, layer: int, slots: Tensor, lengths: Tensor) -> Tensor:
-        """The states [R, value heads, K, V] between steps, given the tokens that each slot has kept. For checks."""
 
     @abstractmethod
     def load(self, layer: int, slots: Tensor, lengths: Tensor) -> Tensor:
@@ -115,9 +108,6 @@ class ReplayCache(RecurrentCache):
     def commit(self, batch: Batch) -> None:
         self.ops.replay_commit(self.folded, batch)
 
-    def state(self, layer: int, slots: Tensor, lengths: Tensor) -> Tensor:
-        return replay(self.rings[layer], slots, lengths)[0]
-
     def load(self, layer: int, slots: Tensor, lengths: Tensor) -> Tensor:
         return self.rings[layer].checkpoint[slots]
 
@@ -140,9 +130,6 @@ class SnapshotCache(RecurrentCache):
 
     def commit(self, batch: Batch) -> None:
         """The next step's `starts` pick the snapshot."""
-
-    def state(self, layer: int, slots: Tensor, lengths: Tensor) -> Tensor:
-        return self.load(layer, slots, lengths)
 
     def load(self, layer: int, slots: Tensor, lengths: Tensor) -> Tensor:
         return self.snapshots[layer][slots, lengths % self.window]

@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from ops.delta_cases import delta_inputs, recurrence, relative_error, rows_batch, take
+from ops.delta_cases import delta_inputs, recurrence, relative_error, rows_batch, states_of, take
 
 from specdec.cache.pages import CacheLayout
 from specdec.cache.recurrent import RECURRENT_CACHES, ReplayCache, SnapshotCache
@@ -54,7 +54,7 @@ def test_any_run_of_prefills_and_steps_equals_the_plain_recurrence(kind, window)
         if method == cache.verify:
             cache.commit(batch)
         lengths = [at + keep for at, keep in zip(lengths, kept)]
-        for state, truth, at in zip(cache.state(1, batch.slots[:3], torch.tensor(lengths)), expected, lengths):
+        for state, truth, at in zip(states_of(cache, 1, batch.slots[:3], torch.tensor(lengths)), expected, lengths):
             assert relative_error(state, truth[at - 1][1]) < 1e-11
         return lengths
 

@@ -161,7 +161,8 @@ def test_memory_at_window_16_is_under_two_states(tmp_path, answers):
 
 def test_states_come_out_of_the_caches_memory(build, answers, monkeypatch):
     drafter = ScriptedDrafter(answers, [0], 16)
-    states, page = build(drafter)._runner.cache.recurrent.nbytes, 16 * 2 * 2 * 32 * 4  # of the one attention layer
+    states = sum(tensor.nbytes for tensor in build(drafter)._runner.cache.recurrent.tensors)
+    page = 16 * 2 * 2 * 32 * 4  # of the one attention layer
     monkeypatch.setattr("specdec.engine.settings.CACHE_SHARE_OF_FREE_MEMORY", 1)
     monkeypatch.setattr("specdec.engine.settings.free_bytes", lambda _: states + 10 * page)
     assert build(drafter)._layout.pages == 1 + 10

@@ -10,6 +10,7 @@ from specdec.cache.pages import CacheLayout
 from specdec.cache.recurrent import ReplayCache
 from specdec.ops.batch import Batch
 from specdec.ops.delta import DeltaInputs
+from specdec.ops.replay_verify.reference import replay
 from specdec.ops.ring import Ring, ring_size
 from specdec.ops.table import load_ops
 
@@ -73,6 +74,13 @@ def filled_ring(shape, window, counts, width, dtype, device="cpu"):
     return Ring(*(x.to(device) for x in ring)), rows_batch(used, starts, [width] * len(used), device)
 
 
+def states_of(cache, layer, slots, lengths):
+    """The states [R, value heads, K, V] between steps, given the tokens that each slot has kept."""
+    if isinstance(cache, ReplayCache):
+        return replay(cache.rings[layer], slots, lengths)[0]
+    return cache.load(layer, slots, lengths)
+
+
 def random_trees(rows, width):
     masks = [[1] for _ in range(rows)]
     for row in masks:
@@ -102,5 +110,5 @@ def drift(verify, shape, device, tokens=8000, rate=1e-3, likeness=0.0, checks=8)
         cache.commit(batch)
         length, (*_, (_, state)) = length + kept, islice(truth, kept)
         if length >= (len(errors) + 1) * tokens / checks:
-            errors.append(relative_error(cache.state(0, batch.slots, batch.starts + kept)[0].cpu(), state))
+            errors.append(relative_error(states_of(cache, 0, batch.slots, batch.starts + kept)[0].cpu(), state))
     return errors
