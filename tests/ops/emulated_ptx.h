@@ -94,7 +94,6 @@ INLINE void wait_for_copies() {
 }
 
 INLINE void wait_for_inputs() {}
-INLINE void prefetch_to_l2(const void* source, u32 bytes) { faults += ((uintptr_t)source | bytes) % 16 != 0; }
 
 template <bool TRANSPOSE>
 static void load_blocks(u32 (&blocks)[4], const void* row) {

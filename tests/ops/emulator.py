@@ -3,6 +3,7 @@
 import ctypes
 import subprocess
 import tempfile
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -26,9 +27,10 @@ def compiled(variant):
         return ctypes.CDLL(f"{folder}/k.so")
 
 
-def replay_verify(inputs, ring, batch, ancestors=None, tuning=None):
+def replay_verify(inputs, ring, batch, ancestors=None):
     """Blocks, warps and lanes run in rising order for an even width and in falling order for an odd one."""
-    variant, arguments, out = cuda.prepare(inputs, ring, batch, ancestors, tuning or cuda.Tuning())
+    variant, arguments, out = cuda.prepare(inputs, ring, batch, ancestors)
+    variant = replace(variant, few_blocks=False)  # so that the slabs outnumber their stages
     out.fill_(float("nan"))
     assert compiled(variant).run(as_words(arguments), *variant.grid(len(batch.slots)), -(batch.width % 2)) == 0
     return out

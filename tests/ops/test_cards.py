@@ -88,9 +88,10 @@ def test_heads_of_any_real_size_get_a_tile_and_absurd_ones_a_refusal(card):
 
 def test_the_cuda_kernel_of_hybrids_fits_every_card():
     least = min(card.shared_bytes for card in CARDS.values())
-    for key_dim, value_dim, window, rows in product(range(16, 129, 16), [64, 128, 256], [1, 16, MAX_WINDOW], [1, 99]):
+    sizes = product(range(16, 129, 16), [64, 128, 256], [1, 16, MAX_WINDOW], [True, False])
+    for key_dim, value_dim, window, few_blocks in sizes:
         shape = DeltaShape(16, 32, key_dim, value_dim)
-        variant = cuda.Variant(shape, ring_size(window), -(-window // 16), False, cuda.choose_tuning(rows, shape))
+        variant = cuda.Variant(shape, ring_size(window), -(-window // 16), False, few_blocks)
         assert variant.stages >= 1 and variant.shared_bytes <= least
 
 

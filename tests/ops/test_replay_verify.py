@@ -153,7 +153,7 @@ def test_commit_moves_only_the_cursors_of_rows_that_flushed(device):
 )
 def test_nvrtc_builds_the_kernel_once(arch, window, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    source = cuda.Variant(QWEN, ring_size(window), window // 16, window == 32, cuda.Tuning()).source()
+    source = cuda.Variant(QWEN, ring_size(window), window // 16, window == 32, few_blocks=False).source()
     cubin = nvrtc.build(source, arch)
     assert cubin.startswith(b"\x7fELF") and b"replay_verify" in cubin
     monkeypatch.setattr("cuda.core.Program", None)

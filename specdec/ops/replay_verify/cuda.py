@@ -22,23 +22,8 @@ log = logging.getLogger(__name__)
 FOLDER = Path(__file__).parent
 MOST_SHARED_BYTES = 99 * 1024  # that every GPU from sm_80 on gives a block
 SLAB_BYTES = 16 * 32 * 4
-
-
-@dataclass(frozen=True)
-class Tuning:
-    """Choices that change the speed and not the result."""
-
-    warps: int = 4  # of a block, each with 32 columns of V
-    stages: int = 5  # slabs of 16 rows of K that a warp has in shared memory; with 5, three blocks fit a Hopper SM
-    early_stages: int = 2  # those requested before the ring
-    prefetch: bool = False  # bring the slabs that have no stage yet into L2; slower on an H200
-    unroll: int = 1
-    early_launch: bool = False  # blocks that are placed while the kernel before still runs crowd onto few processors
-
-
-def choose_tuning(rows: int, shape: DeltaShape) -> Tuning:
-    """With fewer blocks than the GPU has processors, only a block's own latency counts."""
-    return Tuning(stages=8, early_launch=True) if rows * shape.value_heads <= 64 else Tuning()
+EARLY_STAGES = 2  # the slabs that are requested before the ring
+FEW_BLOCKS = 64  # with fewer blocks than the GPU has processors, only a block's own latency counts
 
 
 @dataclass(frozen=True)
@@ -49,16 +34,18 @@ class Variant:
     ring_size: int
     tiles: int  # of 16 tokens, in the window
     tree: bool
-    tuning: Tuning
+    few_blocks: bool  # a choice that changes the speed and not the result
 
     @property
     def warps(self) -> int:
-        return self.tuning.warps if self.shape.value_dim % (32 * self.tuning.warps) == 0 else 2
+        """Of a block, each with 32 columns of V."""
+        return 4 if self.shape.value_dim % 128 == 0 else 2
 
     @property
     def stages(self) -> int:
+        """Slabs of 16 rows of K that a warp has in shared memory. With 5, three blocks fit a Hopper SM."""
         fitting = (MOST_SHARED_BYTES - self.bytes_beside_slabs) // (self.warps * SLAB_BYTES)
-        return min(self.tuning.stages, self.shape.key_dim // 16, fitting)
+        return min(8 if self.few_blocks else 5, self.shape.key_dim // 16, fitting)
 
     @property
     def bytes_beside_slabs(self) -> int:
@@ -76,7 +63,7 @@ class Variant:
         return self.shape.value_dim // (32 * self.warps), self.shape.value_heads, rows
 
     def source(self, primitives: Path = FOLDER / "ptx.cuh") -> str:
-        shape, tuning = self.shape, self.tuning
+        shape = self.shape
         sizes = {
             "KEY_HEADS": shape.key_heads,
             "HEADS": shape.value_heads,
@@ -88,9 +75,7 @@ class Variant:
             "TREE": self.tree,
             "WARPS": self.warps,
             "STAGES": self.stages,
-            "EARLY_STAGES": min(tuning.early_stages, self.stages),
-            "PREFETCH": tuning.prefetch,
-            "UNROLL": tuning.unroll,
+            "EARLY_STAGES": min(EARLY_STAGES, self.stages),
             "BLOCKS_PER_SM": (12 if self.ring_size <= FLUSH_AFTER + 32 else 8) // self.warps,
             "SHARED_BYTES": self.shared_bytes,
         }
@@ -111,7 +96,7 @@ def why_unsupported(shape: DeltaShape, dtype: torch.dtype) -> str | None:
 
 
 def prepare(
-    inputs: DeltaInputs, ring: Ring, batch: Batch, ancestors: Tensor | None, tuning: Tuning
+    inputs: DeltaInputs, ring: Ring, batch: Batch, ancestors: Tensor | None
 ) -> tuple[Variant, list[Tensor | int | None], Tensor]:
     """The kernel's variant, its arguments, and the output among them."""
     shape = inputs.shape
@@ -124,22 +109,21 @@ def prepare(
     out = qkv.new_empty(len(qkv), shape.value_heads, shape.value_dim)
     gates = inputs.a_log.float().contiguous(), inputs.dt_bias.float().contiguous()
     rows = batch.slots, batch.starts, None if ancestors is None else ancestors.contiguous()
-    variant = Variant(shape, ring.size, -(-batch.width // 16), ancestors is not None, tuning)
+    few_blocks = len(batch.slots) * shape.value_heads <= FEW_BLOCKS
+    variant = Variant(shape, ring.size, -(-batch.width // 16), ancestors is not None, few_blocks)
     return variant, [qkv, a, b, *gates, qkv.stride(0), a.stride(0), b.stride(0), *ring, *rows, out, batch.width], out
 
 
 @cache
 def load(variant: Variant, device: torch.device) -> nvrtc.Kernel:
     cubin = nvrtc.build(variant.source(), nvrtc.architecture(device))
-    early = variant.tuning.early_launch and card_of(device).launches_early
+    # Many blocks that are placed while the kernel before still runs would crowd onto few processors.
+    early = variant.few_blocks and card_of(device).launches_early
     return nvrtc.Kernel(cubin, "replay_verify", 32 * variant.warps, variant.shared_bytes, device, early)
 
 
-def replay_verify(
-    inputs: DeltaInputs, ring: Ring, batch: Batch, ancestors: Tensor | None = None, tuning: Tuning | None = None
-) -> Tensor:
-    tuning = tuning or choose_tuning(len(batch.slots), inputs.shape)
-    variant, arguments, out = prepare(inputs, ring, batch, ancestors, tuning)
+def replay_verify(inputs: DeltaInputs, ring: Ring, batch: Batch, ancestors: Tensor | None = None) -> Tensor:
+    variant, arguments, out = prepare(inputs, ring, batch, ancestors)
     load(variant, out.device)(variant.grid(len(batch.slots)), arguments)
     return out
 

@@ -195,13 +195,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) replay_veri
     });
 
     // One group of copies stands for each slab. The first also holds v, the ring and all the early slabs.
+    // Slabs that have no stage yet are not prefetched into L2, which is slower on an H200.
 #pragma unroll 1
     for (int n = 0; n < STAGES; n++) {
         if (n >= EARLY_STAGES) fetch_slab(stages[n], checkpoint + n * 16 * V);
         end_copy_group();
     }
-    if (PREFETCH && STAGES < SLABS && part == 0 && threadIdx.x == 0)
-        prefetch_to_l2(checkpoint + STAGES * 16 * V, (SLABS - STAGES) * 16 * V * sizeof(float));
 
     wait_for_copies<STAGES>();
     __syncthreads();
@@ -230,7 +229,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) replay_veri
 
     const float decay = expf(total);
     Tile recalled[TILES] = {}, output[TILES] = {};  // S'k and S'q
-#pragma unroll UNROLL
+#pragma unroll 1
     for (int n = 0; n < SLABS; n++) {
         Tile state = {};
 #pragma unroll

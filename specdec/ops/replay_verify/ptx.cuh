@@ -35,13 +35,6 @@ INLINE void wait_for_inputs() {
 #endif
 }
 
-// Only a hint, which GPUs before Hopper go without.
-INLINE void prefetch_to_l2(const void* source, u32 bytes) {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(source), "r"(bytes) : "memory");
-#endif
-}
-
 // Four 8 x 8 blocks of BF16, of which lane 8 i + r points at row r of block i.
 template <bool TRANSPOSE>
 INLINE void load_blocks(u32 (&blocks)[4], const void* row) {
