@@ -1,6 +1,6 @@
 """How kernels write and read FP8 and NVFP4."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -8,7 +8,6 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
-from specdec.ops.card import card_of
 from specdec.ops.formats import BLOCK, FP8, Activations, InputFormat, Quantized
 from specdec.ops.launch import INTERPRETED
 
@@ -20,7 +19,7 @@ class Output(NamedTuple):
 
     result: Activations
     pointer: Tensor
-    options: dict[str, Any]  # the last arguments of `store_quantized`; none for a plain result
+    options: dict[str, Tensor]  # the last arguments of `store_output`; none for a plain result
 
 
 def new_output(like: Tensor, rows: int, width: int, into: InputFormat | None) -> Output:
@@ -31,7 +30,7 @@ def new_output(like: Tensor, rows: int, width: int, into: InputFormat | None) ->
         codes, scales = like.new_empty(rows, width, dtype=FP8), like.new_empty(rows, dtype=torch.float32)
         return Output(Quantized(codes, scales, None, like.dtype), codes, {"scales": scales})
     codes, scales = like.new_empty(rows, width // 2, dtype=torch.uint8), like.new_empty(rows, width // BLOCK, dtype=FP8)
-    options = {"scales": scales, "fp4_scale": into.scale, "NATIVE": card_of(like.device).has_fp4}
+    options = {"scales": scales, "fp4_scale": into.scale}
     return Output(Quantized(codes, into.scale.expand(rows), scales, like.dtype), codes, options)
 
 
@@ -45,24 +44,26 @@ def warps_for(channels: int) -> int:
 
 
 @triton.jit
-def store_quantized(
+def store_output(
     values: tl.tensor,
     row: tl.tensor,
     first: tl.tensor,
     WIDTH: tl.constexpr,
-    codes: tl.tensor,
+    out: tl.tensor,
     scales: tl.tensor,
     fp4_scale: tl.tensor,
-    NATIVE: tl.constexpr,
 ) -> None:
     """Write a row's channels from `first` on. `values` are in the model's type, and zero beyond the row's end."""
     COUNT: tl.constexpr = values.shape[0]
     wide = values.to(tl.float32)
-    if fp4_scale is None:
+    if scales is None:
+        channel = first + tl.arange(0, COUNT)
+        tl.store(out + row * WIDTH + channel, values, channel < WIDTH)
+    elif fp4_scale is None:
         scale = tl.maximum(tl.max(tl.abs(wide), 0) * (1 / 448), 1e-20)
         channel = tl.arange(0, COUNT)
         tl.store(scales + row, scale)
-        tl.store(codes + row * WIDTH + channel, round_fp8(wide * tl.div_rn(1.0, scale)), channel < WIDTH)
+        tl.store(out + row * WIDTH + channel, round_fp8(wide * tl.div_rn(1.0, scale)), channel < WIDTH)
     else:
         blocks, row_scale = tl.reshape(wide, [COUNT // 16, 16]), tl.load(fp4_scale)
         rounded = round_fp8(tl.minimum(tl.max(tl.abs(blocks), 1) * tl.div_rn(1.0, 6.0 * row_scale), 448.0))
@@ -71,7 +72,7 @@ def store_quantized(
         even, odd = tl.split(tl.reshape(blocks, [COUNT // 2, 2]))
         block, pair = first // 16 + tl.arange(0, COUNT // 16), first // 2 + tl.arange(0, COUNT // 2)
         tl.store(scales + row * (WIDTH // 16) + block, rounded, block < WIDTH // 16)
-        tl.store(codes + row * (WIDTH // 2) + pair, pack_fp4(even, odd, NATIVE), pair < WIDTH // 2)
+        tl.store(out + row * (WIDTH // 2) + pair, pack_fp4(even, odd), pair < WIDTH // 2)
 
 
 @triton.jit
@@ -86,7 +87,8 @@ def round_fp8(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def pack_fp4(even: tl.tensor, odd: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+def pack_fp4(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
+    NATIVE: tl.constexpr = False if INTERPRETED else cuda_capability_geq(10)
     if NATIVE:  # the instruction puts its first operand in the high nibble
         CONVERT: tl.constexpr = "{ .reg .b8 byte; cvt.rn.satfinite.e2m1x2.f32 byte, $2, $1; cvt.u32.u8 $0, byte; }"
         packed = tl.inline_asm_elementwise(CONVERT, "=r,f,f", [even, odd], tl.int32, is_pure=True, pack=1)

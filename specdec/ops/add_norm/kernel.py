@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.ops.formats import Activations, InputFormat
-from specdec.ops.formats_kernel import new_output, store_quantized
+from specdec.ops.formats_kernel import new_output, store_output
 from specdec.ops.launch import dense_rows, launcher, wait_for_inputs
 
 
@@ -21,7 +21,6 @@ def add_norm_kernel(
     BLOCK: tl.constexpr,
     scales: tl.tensor = None,
     fp4_scale: tl.tensor = None,
-    NATIVE: tl.constexpr = False,
 ) -> None:
     wait_for_inputs()
     row, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
@@ -32,10 +31,7 @@ def add_norm_kernel(
         total += tl.load(residual + row * HIDDEN + channel, present, 0.0).to(tl.float32)
     tl.store(totals + row * HIDDEN + channel, total, present)
     values = total * tl.rsqrt(tl.sum(total * total, 0) / HIDDEN + eps) * gain
-    if scales is None:
-        tl.store(normed + row * HIDDEN + channel, values, present)
-    else:
-        store_quantized(values.to(x.dtype.element_ty), row, 0, HIDDEN, normed, scales, fp4_scale, NATIVE)
+    store_output(values.to(x.dtype.element_ty), row, 0, HIDDEN, normed, scales, fp4_scale)
 
 
 def add_norm(

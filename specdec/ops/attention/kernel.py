@@ -18,7 +18,7 @@ from specdec.errors import SpecdecError
 from specdec.ops.batch import Batch, lineage
 from specdec.ops.card import Card, card_of
 from specdec.ops.formats import Activations, InputFormat
-from specdec.ops.formats_kernel import channels_per_program, new_output, store_quantized, warps_for
+from specdec.ops.formats_kernel import channels_per_program, new_output, store_output, warps_for
 from specdec.ops.launch import dense_rows, launcher, wait_for_inputs
 from specdec.ops.quantize.kernel import quantize
 
@@ -225,7 +225,6 @@ def combine_quantized_kernel(
     BLOCK: tl.constexpr,
     scales: tl.tensor,
     fp4_scale: tl.tensor = None,
-    NATIVE: tl.constexpr = False,
 ) -> None:
     """As combine_kernel, but across a token's heads, which share their scale. With one split the input is `whole`."""
     wait_for_inputs()
@@ -248,7 +247,7 @@ def combine_quantized_kernel(
     if gate is not None:
         gates = tl.load(gate + token * gate_stride + head * gate_head_stride + within, present, 0.0)
         combined *= tl.sigmoid(gates.to(tl.float32))
-    store_quantized(combined.to(whole.dtype.element_ty), token, first, HEADS * DIM, out, scales, fp4_scale, NATIVE)
+    store_output(combined.to(whole.dtype.element_ty), token, first, HEADS * DIM, out, scales, fp4_scale)
 
 
 def tree_arguments(batch: Batch, window: int | None) -> tuple[Tensor | None, Tensor | None]:

@@ -3,7 +3,7 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.ops.formats import Activations, InputFormat
-from specdec.ops.formats_kernel import channels_per_program, new_output, store_quantized, warps_for
+from specdec.ops.formats_kernel import channels_per_program, new_output, store_output, warps_for
 from specdec.ops.launch import dense_rows, launcher, wait_for_inputs
 from specdec.ops.quantize.kernel import quantize
 
@@ -24,7 +24,6 @@ def gated_norm_kernel(
     BLOCK_D: tl.constexpr,
     scales: tl.tensor = None,
     fp4_scale: tl.tensor = None,
-    NATIVE: tl.constexpr = False,
 ) -> None:
     wait_for_inputs()
     token, dim = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_D)[None, :]
@@ -39,7 +38,7 @@ def gated_norm_kernel(
         tl.store(out + token * HEADS * DIM + channel, gated, present)
     else:
         flat, first = tl.reshape(gated.to(x.dtype.element_ty), [BLOCK_H * DIM]), tl.program_id(1) * BLOCK_H * DIM
-        store_quantized(flat, token, first, HEADS * DIM, out, scales, fp4_scale, NATIVE)
+        store_output(flat, token, first, HEADS * DIM, out, scales, fp4_scale)
 
 
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, into: InputFormat | None = None) -> Activations:

@@ -3,7 +3,7 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.ops.formats import Activations, InputFormat
-from specdec.ops.formats_kernel import channels_per_program, new_output, store_quantized, warps_for
+from specdec.ops.formats_kernel import channels_per_program, new_output, store_output, warps_for
 from specdec.ops.launch import dense_rows, launcher, wait_for_inputs
 
 CHUNK = 1024
@@ -25,11 +25,11 @@ def local_conv_kernel(
     BLOCK: tl.constexpr,
     scales: tl.tensor = None,
     fp4_scale: tl.tensor = None,
-    NATIVE: tl.constexpr = False,
 ) -> None:
     wait_for_inputs()
     token, in_block = tl.program_id(0).to(tl.int64), tl.program_id(0) % block_size
-    channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    first = tl.program_id(1) * BLOCK
+    channel = first + tl.arange(0, BLOCK)
     deltas = delta + token * delta_stride + channel // GROUP_SIZE
     total = tl.zeros([BLOCK], tl.float32)
     for tap in tl.static_range(TAPS):
@@ -37,11 +37,7 @@ def local_conv_kernel(
         weight = tl.load(base + tap * HIDDEN + channel, present, 0.0).to(tl.float32)
         weight += tl.load(deltas + tap * delta_tap_stride, present, 0.0).to(tl.float32)
         total += weight * tl.load(x + (token - tap) * x_stride + channel, present, 0.0).to(tl.float32)
-    if scales is None:
-        tl.store(out + token * HIDDEN + channel, total, channel < HIDDEN)
-    else:
-        first = tl.program_id(1) * BLOCK
-        store_quantized(total.to(x.dtype.element_ty), token, first, HIDDEN, out, scales, fp4_scale, NATIVE)
+    store_output(total.to(x.dtype.element_ty), token, first, HIDDEN, out, scales, fp4_scale)
 
 
 def local_conv(x: Tensor, base: Tensor, delta: Tensor, block_size: int, into: InputFormat | None = None) -> Activations:

@@ -3,7 +3,7 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.ops.formats import Activations, InputFormat
-from specdec.ops.formats_kernel import channels_per_program, new_output, store_quantized, warps_for
+from specdec.ops.formats_kernel import channels_per_program, new_output, store_output, warps_for
 from specdec.ops.launch import dense_rows, launcher, wait_for_inputs
 
 CHUNK = 1024
@@ -18,13 +18,12 @@ def quantize_kernel(
     BLOCK: tl.constexpr,
     scales: tl.tensor,
     fp4_scale: tl.tensor = None,
-    NATIVE: tl.constexpr = False,
 ) -> None:
     wait_for_inputs()
     row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
     channel = first + tl.arange(0, BLOCK)
     values = tl.load(x + row * stride + channel, channel < WIDTH, 0.0)
-    store_quantized(values, row, first, WIDTH, out, scales, fp4_scale, NATIVE)
+    store_output(values, row, first, WIDTH, out, scales, fp4_scale)
 
 
 def quantize(x: Tensor, into: InputFormat | None) -> Activations:

@@ -3,7 +3,7 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.ops.formats import Activations, InputFormat
-from specdec.ops.formats_kernel import channels_per_program, new_output, store_quantized, warps_for
+from specdec.ops.formats_kernel import channels_per_program, new_output, store_output, warps_for
 from specdec.ops.launch import dense_rows, launcher, wait_for_inputs
 
 CHUNK = 1024
@@ -18,19 +18,14 @@ def silu_mul_kernel(
     BLOCK: tl.constexpr,
     scales: tl.tensor = None,
     fp4_scale: tl.tensor = None,
-    NATIVE: tl.constexpr = False,
 ) -> None:
     wait_for_inputs()
-    row = tl.program_id(0).to(tl.int64)
-    channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
+    channel = first + tl.arange(0, BLOCK)
     gate = tl.load(gate_up + row * stride + channel, channel < INNER, 0.0).to(tl.float32)
     up = tl.load(gate_up + row * stride + INNER + channel, channel < INNER, 0.0).to(tl.float32)
     values = gate * tl.sigmoid(gate) * up
-    if scales is None:
-        tl.store(out + row * INNER + channel, values, channel < INNER)
-    else:
-        first = tl.program_id(1) * BLOCK
-        store_quantized(values.to(gate_up.dtype.element_ty), row, first, INNER, out, scales, fp4_scale, NATIVE)
+    store_output(values.to(gate_up.dtype.element_ty), row, first, INNER, out, scales, fp4_scale)
 
 
 def silu_mul(gate_up: Tensor, into: InputFormat | None = None) -> Activations:
