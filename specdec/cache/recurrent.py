@@ -99,7 +99,7 @@ class ReplayCache(RecurrentCache):
 
     def verify(self, layer: int, inputs: DeltaInputs, batch: Batch) -> Tensor:
         assert batch.width <= self.window
-        return self.ops.replay_verify(inputs, self.rings[layer], batch, batch.ancestors)
+        return self.ops.replay_verify(inputs, self.rings[layer], batch)
 
     def compact(self, batch: Batch, nodes: Tensor) -> None:
         """After a tree's pass, leave all layers as if the path of nodes [R, P] had been verified as a chain."""

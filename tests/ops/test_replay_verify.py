@@ -31,11 +31,8 @@ def check(verify, shape, window, width, counts, dtype, device, tree=False, chang
     inputs = delta_inputs(shape, len(counts) * width, dtype, device, **input_settings)
     if change:
         change(inputs)
-    ancestors = random_trees(len(counts), width).to(device) if tree else None
-    out, expected = (
-        verify(inputs, ring, batch, ancestors),
-        reference.replay_verify(inputs, expected_ring, batch, ancestors),
-    )
+    batch.ancestors = random_trees(len(counts), width).to(device) if tree else None
+    out, expected = verify(inputs, ring, batch), reference.replay_verify(inputs, expected_ring, batch)
     assert expected.isfinite().all()
     for actual, wanted in zip([out, *ring], [expected, *expected_ring]):
         assert relative_error(actual, wanted) < (2e-5 if actual.dtype == torch.float32 else 1e-3)
@@ -44,9 +41,9 @@ def check(verify, shape, window, width, counts, dtype, device, tree=False, chang
 def test_a_tree_gives_each_node_the_output_of_its_own_path():
     shape, width = DeltaShape(1, 2, 8, 12), 32
     ring, batch = filled_ring(shape, width, [20], width, torch.float64)
-    inputs, ancestors = delta_inputs(shape, width, torch.float64), random_trees(1, width)
+    inputs, batch.ancestors = delta_inputs(shape, width, torch.float64), random_trees(1, width)
     state = reference.replay(ring, batch.slots, batch.starts)[0][0]
-    for out, mask in zip(reference.replay_verify(inputs, ring, batch, ancestors), ancestors[0].tolist()):
+    for out, mask in zip(reference.replay_verify(inputs, ring, batch), batch.ancestors[0].tolist()):
         *_, (expected, _) = recurrence(take(inputs, [s for s in range(width) if mask >> s & 1]), state)
         assert relative_error(out, expected) < 1e-12
 

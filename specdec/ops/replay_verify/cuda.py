@@ -95,9 +95,7 @@ def why_unsupported(shape: DeltaShape, dtype: torch.dtype) -> str | None:
     return None
 
 
-def prepare(
-    inputs: DeltaInputs, ring: Ring, batch: Batch, ancestors: Tensor | None
-) -> tuple[Variant, list[Tensor | int | None], Tensor]:
+def prepare(inputs: DeltaInputs, ring: Ring, batch: Batch) -> tuple[Variant, list[Tensor | int | None], Tensor]:
     """The kernel's variant, its arguments, and the output among them."""
     shape = inputs.shape
     if reason := why_unsupported(shape, inputs.qkv.dtype):
@@ -108,9 +106,9 @@ def prepare(
         qkv = qkv.clone(memory_format=torch.contiguous_format)
     out = qkv.new_empty(len(qkv), shape.value_heads, shape.value_dim)
     gates = inputs.a_log.float().contiguous(), inputs.dt_bias.float().contiguous()
-    rows = batch.slots, batch.starts, None if ancestors is None else ancestors.contiguous()
+    rows = batch.slots, batch.starts, None if batch.ancestors is None else batch.ancestors.contiguous()
     few_blocks = len(batch.slots) * shape.value_heads <= FEW_BLOCKS
-    variant = Variant(shape, ring.size, -(-batch.width // 16), ancestors is not None, few_blocks)
+    variant = Variant(shape, ring.size, -(-batch.width // 16), batch.ancestors is not None, few_blocks)
     return variant, [qkv, a, b, *gates, qkv.stride(0), a.stride(0), b.stride(0), *ring, *rows, out, batch.width], out
 
 
@@ -122,16 +120,16 @@ def load(variant: Variant, device: torch.device) -> nvrtc.Kernel:
     return nvrtc.Kernel(cubin, "replay_verify", 32 * variant.warps, variant.shared_bytes, device, early)
 
 
-def replay_verify(inputs: DeltaInputs, ring: Ring, batch: Batch, ancestors: Tensor | None = None) -> Tensor:
-    variant, arguments, out = prepare(inputs, ring, batch, ancestors)
+def replay_verify(inputs: DeltaInputs, ring: Ring, batch: Batch) -> Tensor:
+    variant, arguments, out = prepare(inputs, ring, batch)
     load(variant, out.device)(variant.grid(len(batch.slots)), arguments)
     return out
 
 
-def replay_verify_or_triton(inputs: DeltaInputs, ring: Ring, batch: Batch, ancestors: Tensor | None = None) -> Tensor:
+def replay_verify_or_triton(inputs: DeltaInputs, ring: Ring, batch: Batch) -> Tensor:
     """The CUDA kernel where it serves, else the Triton one. The choice is logged once."""
     verify = replay_verify if serves(inputs.shape, inputs.qkv.dtype, inputs.qkv.device) else kernel.replay_verify
-    return verify(inputs, ring, batch, ancestors)
+    return verify(inputs, ring, batch)
 
 
 @cache

@@ -130,12 +130,12 @@ def replay_verify_kernel(
             tl.store(keys + fresh[:, None] * K + dim[None, :], k, in_keys)
 
 
-def replay_verify(inputs: DeltaInputs, ring: Ring, batch: Batch, ancestors: Tensor | None = None) -> Tensor:
+def replay_verify(inputs: DeltaInputs, ring: Ring, batch: Batch) -> Tensor:
     _, heads, key_dim, value_dim = ring.checkpoint.shape
     out = inputs.qkv.new_empty(len(inputs.qkv), heads, value_dim)
     extents = batch.width, FLUSH_AFTER + ring.window, key_dim, min(value_dim, COLUMNS)
     blocks = [max(SMALLEST_DOT, triton.next_power_of_2(extent)) for extent in extents]
-    rows = batch.slots, batch.starts, None if ancestors is None else ancestors.contiguous()
+    rows = batch.slots, batch.starts, None if batch.ancestors is None else batch.ancestors.contiguous()
     sizes = ring.size, FLUSH_AFTER, inputs.shape.key_heads, heads, key_dim, value_dim, (batch.width - 1).bit_length()
     launcher(replay_verify_kernel, triton.cdiv(value_dim, blocks[-1]), heads, len(batch.slots))(
         *input_arguments(inputs), *ring, *rows, out, batch.width, *sizes, *blocks, num_warps=WARPS

@@ -1,25 +1,24 @@
 import torch
 from torch import Tensor
 
-from specdec.ops.batch import Batch
+from specdec.ops.batch import Batch, lineage
 from specdec.ops.delta import DeltaInputs, chain_mask, inverse_norm, solve_window
 from specdec.ops.precision import widen
 from specdec.ops.ring import FLUSH_AFTER, Ring
 
 
-def replay_verify(inputs: DeltaInputs, ring: Ring, batch: Batch, ancestors: Tensor | None = None) -> Tensor:
+def replay_verify(inputs: DeltaInputs, ring: Ring, batch: Batch) -> Tensor:
     """The delta rule's output [N, value heads, V], in the type of qkv, for rows of `batch.width` tokens each.
 
     A row starts from the state after `batch.starts` tokens, and its entries join the ring from there on. A row
     with more than FLUSH_AFTER committed entries also writes that state to its checkpoint, so `replay_commit`
     must run before the slot's next pass. Rows that share a slot spoil that slot and nothing else.
 
-    The window is a chain, unless `ancestors` [R, T] is given: int64, with bit s of [r, t] set where s is t or an
-    ancestor of t. Ancestors come first in a row.
+    In a tree, a node follows its ancestors.
     """
     slots, starts, width, device = batch.slots, batch.starts, batch.width, batch.slots.device
     steps = torch.arange(width, device=device)
-    mask = chain_mask(width, device) if ancestors is None else (ancestors[:, None, :, None] >> steps & 1).bool()
+    mask = chain_mask(width, device) if batch.ancestors is None else lineage(batch.ancestors)[:, None]
 
     state, total = replay(ring, slots, starts)
     flushes = starts - ring.folded[slots] > FLUSH_AFTER
