@@ -1,7 +1,6 @@
 """Which layers can be quantized, and how a rounded weight becomes a layer that runs."""
 
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from specdec.errors import require
 from specdec.layers.linear import Linear
 from specdec.layers.quantized import QuantizedLinear
+from specdec.ops.card import card_of
 from specdec.ops.formats import BLOCK, InputFormat, Quantized
 from specdec.ops.table import Ops
 
@@ -36,7 +36,7 @@ class Execution:
         require(valid, f"fp4_activations is {self.fp4_activations!r}: give true, false or null.")
 
     def rounds_to_fp4(self, device: torch.device) -> bool:
-        return capability(device) >= (10, 0) if self.fp4_activations is None else self.fp4_activations
+        return card_of(device).has_fp4 if self.fp4_activations is None else self.fp4_activations
 
     def build(self, layer: RoundedLayer, bias: Tensor | None, ops: Ops) -> QuantizedLinear:
         device, inputs = layer.matrix.codes.device, layer.inputs
@@ -46,14 +46,9 @@ class Execution:
         return QuantizedLinear(layer.matrix, bias, inputs, self.fused, ops)
 
 
-@cache
-def capability(device: torch.device) -> tuple[int, int]:
-    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
-
-
 def check_device(device: torch.device, ops: Ops) -> None:
     require(
-        device.type != "cuda" or ops.backend == "reference" or capability(device) >= (8, 9),
+        ops.backend == "reference" or card_of(device).capability >= 89,
         "The quantized kernels need a GPU with FP8 (Ada, Hopper or later): use the original, or the backend reference.",
     )
 

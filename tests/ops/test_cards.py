@@ -110,6 +110,6 @@ def test_a_card_before_ampere_is_refused_the_kernels(monkeypatch):
 
 @pytest.mark.parametrize("capability", [80, 86])
 def test_a_card_without_fp8_is_refused_the_quantized_kernels(capability, monkeypatch):
-    monkeypatch.setattr("torch.cuda.get_device_capability", lambda device: divmod(capability, 10))
+    pretend(CARDS[capability], monkeypatch.setattr)
     with pytest.raises(SpecdecError, match="need a GPU with FP8"):
         check_device(torch.device("cuda", capability), load_ops("triton"))
