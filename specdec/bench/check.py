@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from specdec.bench.decoding import StandardSettings, Workload
-from specdec.cache.hybrid import HybridCache
 from specdec.cache.pages import CacheLayout
+from specdec.cache.recurrent import HybridCache
 from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
 from specdec.drafters.dflash.drafter import DFlashDrafter
 from specdec.drafters.interface import DraftInput, Proposal

@@ -13,8 +13,7 @@ from specdec.cache.pages import CacheLayout
 from specdec.cache.recurrent import RECURRENT_CACHES, RecurrentCache, ReplayCache, SnapshotCache
 from specdec.errors import SpecdecError, require, require_choice, require_positive
 from specdec.ops.batch import Batch
-from specdec.ops.delta import DeltaInputs, DeltaShape
-from specdec.ops.ring import MAX_WINDOW
+from specdec.ops.delta import MAX_WINDOW, DeltaInputs, DeltaShape
 from specdec.ops.table import Ops, choose_ops, load_ops
 
 Row = dict[str, Any]

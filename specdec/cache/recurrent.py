@@ -5,11 +5,10 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from specdec.cache.pages import CacheLayout
+from specdec.cache.pages import CacheLayout, KVCache
 from specdec.errors import require
 from specdec.ops.batch import Batch
-from specdec.ops.delta import DeltaInputs, DeltaShape
-from specdec.ops.ring import MAX_WINDOW, Ring, ring_size
+from specdec.ops.delta import MAX_WINDOW, DeltaInputs, DeltaShape, Ring, ring_size
 from specdec.ops.table import Ops
 
 
@@ -139,3 +138,21 @@ class SnapshotCache(RecurrentCache):
 
 
 RECURRENT_CACHES: dict[str, type[RecurrentCache]] = {"replay": ReplayCache, "snapshots": SnapshotCache}
+
+
+class HybridCache(KVCache):
+    """Keys and values for a target's attention layers, and beside them the states of its recurrent ones."""
+
+    def __init__(
+        self, layout: CacheLayout, layers: int, kv_heads: int, head_dim: int, recurrent: RecurrentCache
+    ) -> None:
+        super().__init__(layout, layers, kv_heads, head_dim)
+        self.recurrent = recurrent
+
+    def compact(self, ops: Ops, batch: Batch, nodes: Tensor) -> None:
+        assert isinstance(self.recurrent, ReplayCache)
+        super().compact(ops, batch, nodes)
+        self.recurrent.compact(batch, nodes)
+
+    def commit(self, batch: Batch) -> None:
+        self.recurrent.commit(batch)

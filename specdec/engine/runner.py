@@ -16,8 +16,7 @@ from specdec.engine.scheduler import Chunk
 from specdec.engine.state import SlotState
 from specdec.errors import require
 from specdec.hardware import upload
-from specdec.ops.batch import Batch
-from specdec.ops.step import Window
+from specdec.ops.batch import Batch, Window
 from specdec.ops.tree import Growth, Tree, levels_of
 from specdec.sampling.logprobs import append_logprobs
 from specdec.sampling.rules import Rules, RuleTables

@@ -8,8 +8,7 @@ from specdec.cache.pages import SCRATCH_PAGE, CacheLayout
 from specdec.engine.request import Request
 from specdec.engine.scheduler import Chunk
 from specdec.hardware import upload
-from specdec.ops.batch import Batch, locate
-from specdec.ops.step import Slots, Window
+from specdec.ops.batch import Batch, Slots, Window, locate
 from specdec.ops.tree import Tree
 from specdec.sampling.sampler import Sampler
 from specdec.targets.vision import MRopeTower

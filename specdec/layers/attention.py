@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from specdec.cache.kv import KVCache
+from specdec.cache.pages import KVCache
 from specdec.layers.linear import Linear
 from specdec.layers.norm import RMSNorm
 from specdec.layers.shape import LayerShape

@@ -1,7 +1,8 @@
-"""The metadata of one forward pass, shared by every layer of the target and the drafter."""
+"""The metadata of one forward pass, shared by every layer of the target and the drafter, and what a step gathers."""
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -55,3 +56,36 @@ def part_of(batch: Batch, starts: Tensor, width: int) -> Batch:
     offsets = torch.arange(0, grid.numel() + 1, width, device=starts.device)
     cells, indices = locate(batch.page_table, batch.page_size, batch.slots[:, None], grid).flatten(), grid.flatten()
     return Batch(batch.slots, starts, offsets, width, indices, indices, cells, batch.page_table, batch.page_size)
+
+
+class Slots(NamedTuple):
+    """What the device knows of each request: by slot, with dense rows."""
+
+    tokens: Tensor  # [slots, L] the sequences
+    lengths: Tensor  # [slots] the anchor's index
+    shifts: Tensor  # [slots] a rotary position less its index, which is 0 without M-RoPE
+    temperature: Tensor  # [slots]
+    seeds: Tensor  # [slots]
+    page_table: Tensor  # [slots, pages per slot]
+    page_size: int
+    vocab_size: int
+
+
+class Draws(NamedTuple):
+    """For the token that follows each of N tokens."""
+
+    slots: Tensor
+    temperature: Tensor
+    seeds: Tensor
+    indices: Tensor
+
+
+class Window(NamedTuple):
+    """R requests' anchors, each with the drafts that follow it."""
+
+    batch: Batch
+    tokens: Tensor  # [R, T]
+    anchors: Tensor  # [R]
+    temperature: Tensor  # [R]
+    seeds: Tensor  # [R]
+    draws: Draws

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from specdec.errors import SpecdecError
 from specdec.ops import nvrtc
+from specdec.ops.batch import Window
 from specdec.ops.card import OLDEST, card_of
 from specdec.ops.formats import Activations
-from specdec.ops.step import Window
 from specdec.ops.tree import Path, Tree
 
 log = logging.getLogger(__name__)

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from specdec.ops.batch import lineage
+from specdec.ops.batch import Window, lineage
 from specdec.ops.precision import widen
-from specdec.ops.step import Window
 
 NO_TOKEN = -1
 

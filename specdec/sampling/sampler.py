@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from specdec.hardware import upload
-from specdec.ops.batch import lineage
+from specdec.ops.batch import Window, lineage
 from specdec.ops.precision import widen
-from specdec.ops.step import Window
 from specdec.ops.table import Ops
 from specdec.sampling.params import SamplingParams
 from specdec.sampling.rules import RuleTables

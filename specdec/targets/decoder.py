@@ -6,10 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from specdec.cache.hybrid import HybridCache
-from specdec.cache.kv import KVCache
-from specdec.cache.pages import CacheLayout
-from specdec.cache.recurrent import RECURRENT_CACHES, RecurrentCache
+from specdec.cache.pages import CacheLayout, KVCache
+from specdec.cache.recurrent import RECURRENT_CACHES, HybridCache, RecurrentCache
 from specdec.layers.attention import Attention, GatedAttention, PagedAttention
 from specdec.layers.delta import GatedDeltaNet
 from specdec.layers.fusion import load_weights

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from specdec.cache.kv import KVCache
-from specdec.cache.pages import CacheLayout
+from specdec.cache.pages import CacheLayout, KVCache
 from specdec.layers.linear import Linear
 from specdec.layers.norm import RMSNorm
 from specdec.ops.batch import Batch

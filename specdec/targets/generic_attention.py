@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from specdec.cache.kv import KVCache
-from specdec.cache.pages import CacheLayout
+from specdec.cache.pages import CacheLayout, KVCache
 from specdec.errors import require
 from specdec.ops.batch import Batch
 from specdec.ops.precision import widen

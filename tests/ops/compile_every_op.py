@@ -7,10 +7,9 @@ from ops.compiling import call_attention, compile_for, report
 
 from specdec.cache.pages import CacheLayout
 from specdec.cache.recurrent import RECURRENT_CACHES
-from specdec.ops.batch import Batch
+from specdec.ops.batch import Batch, Slots
 from specdec.ops.delta import DeltaInputs, DeltaShape
 from specdec.ops.formats import InputFormat
-from specdec.ops.step import Slots
 from specdec.ops.table import load_ops
 from specdec.ops.tree import DraftTree, Growth, Hint
 

@@ -9,9 +9,8 @@ from ops.cases import among_nans
 from specdec.cache.pages import CacheLayout
 from specdec.cache.recurrent import ReplayCache
 from specdec.ops.batch import Batch
-from specdec.ops.delta import DeltaInputs
+from specdec.ops.delta import DeltaInputs, Ring, ring_size
 from specdec.ops.replay_verify.reference import replay
-from specdec.ops.ring import Ring, ring_size
 from specdec.ops.table import load_ops
 
 

@@ -13,9 +13,8 @@ from specdec.drafters.dflash.attention import SMALL_HEADS, flex_options
 from specdec.errors import SpecdecError
 from specdec.ops.attention import kernel as attention
 from specdec.ops.card import Card, card_of
-from specdec.ops.delta import DeltaShape
+from specdec.ops.delta import MAX_WINDOW, DeltaShape, ring_size
 from specdec.ops.replay_verify import cuda
-from specdec.ops.ring import MAX_WINDOW, ring_size
 from specdec.ops.table import choose_ops, load_ops
 from specdec.quant.layers import check_device
 

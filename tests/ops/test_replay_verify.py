@@ -11,11 +11,10 @@ from ops.delta_cases import delta_inputs, drift, filled_ring, random_trees, recu
 from specdec.errors import SpecdecError
 from specdec.ops import nvrtc
 from specdec.ops.card import card_of
-from specdec.ops.delta import DeltaShape
+from specdec.ops.delta import FLUSH_AFTER, DeltaShape, Ring, ring_size
 from specdec.ops.replay_commit import kernel as commit_kernel
 from specdec.ops.replay_commit import reference as commit_reference
 from specdec.ops.replay_verify import cuda, kernel, reference
-from specdec.ops.ring import FLUSH_AFTER, Ring, ring_size
 from specdec.ops.table import choose_ops, load_ops
 
 QWEN = DeltaShape(16, 32, 128, 128)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from specdec.ops.step import Slots
+from specdec.ops.batch import Slots
 from specdec.ops.window import kernel, reference
 
 

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from specdec.cache.kv import KVCache
-from specdec.cache.pages import CacheLayout
+from specdec.cache.pages import CacheLayout, KVCache
 from specdec.drafters.dflash.config import DFlashConfig
 from specdec.drafters.dflash.model import DFlashModel
 from specdec.drafters.interface import DraftInput, Proposal

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from specdec.cache.kv import KVCache
-from specdec.cache.pages import CacheLayout
+from specdec.cache.pages import CacheLayout, KVCache
 from specdec.drafters.eagle3.rounds import BeamAttention, chain_attention
 from specdec.drafters.interface import DraftInput, Proposal
 from specdec.drafters.trained import TrainedDrafter

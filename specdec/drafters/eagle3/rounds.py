@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from specdec.cache.kv import KVCache
+from specdec.cache.pages import KVCache
 from specdec.layers.attention import Attention, PagedAttention
 from specdec.layers.rotary import Rotary
 from specdec.ops.batch import Batch, locate

@@ -3,8 +3,8 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.ops.batch import Batch
+from specdec.ops.delta import MAX_WINDOW
 from specdec.ops.launch import dense_rows, launcher, wait_for_inputs
-from specdec.ops.ring import MAX_WINDOW
 
 TOKENS, CHANNELS = 16, 128  # of one program
 

@@ -11,9 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.ops import tree
+from specdec.ops.batch import Window
 from specdec.ops.launch import dense_rows, launcher, wait_for_inputs
 from specdec.ops.pick.noise_kernel import gumbel
-from specdec.ops.step import Window
 from specdec.ops.tree import Growth, Hint, Tree, levels_of
 
 RAREST = tl.constexpr(tree.RAREST)

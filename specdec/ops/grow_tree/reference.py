@@ -2,8 +2,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from specdec.ops.batch import Window
 from specdec.ops.pick.noise import gumbel
-from specdec.ops.step import Window
 from specdec.ops.tree import RAREST, Growth, Hint, Tree, levels_of
 
 

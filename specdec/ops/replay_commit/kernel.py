@@ -3,8 +3,8 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.ops.batch import Batch
+from specdec.ops.delta import FLUSH_AFTER
 from specdec.ops.launch import launcher, wait_for_inputs
-from specdec.ops.ring import FLUSH_AFTER
 
 
 @triton.jit(do_not_specialize_on_alignment=["slots", "starts"])

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from specdec.ops.batch import Batch
-from specdec.ops.ring import FLUSH_AFTER
+from specdec.ops.delta import FLUSH_AFTER
 
 
 def replay_commit(folded: Tensor, batch: Batch) -> None:

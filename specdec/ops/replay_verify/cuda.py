@@ -12,10 +12,9 @@ from specdec.errors import SpecdecError
 from specdec.ops import nvrtc
 from specdec.ops.batch import Batch
 from specdec.ops.card import card_of
-from specdec.ops.delta import NORM_EPS, DeltaInputs, DeltaShape
+from specdec.ops.delta import FLUSH_AFTER, NORM_EPS, DeltaInputs, DeltaShape, Ring
 from specdec.ops.launch import dense_rows
 from specdec.ops.replay_verify import kernel
-from specdec.ops.ring import FLUSH_AFTER, Ring
 
 log = logging.getLogger(__name__)
 

@@ -3,10 +3,9 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.ops.batch import Batch
-from specdec.ops.delta import DeltaInputs
+from specdec.ops.delta import FLUSH_AFTER, DeltaInputs, Ring
 from specdec.ops.delta_kernel import input_arguments, inverse_norm, log_decay
 from specdec.ops.launch import launcher, wait_for_inputs
-from specdec.ops.ring import FLUSH_AFTER, Ring
 
 COLUMNS, WARPS = 32, 4  # of one program; more columns of the state spill registers
 SMALLEST_DOT = 16

@@ -2,9 +2,8 @@ import torch
 from torch import Tensor
 
 from specdec.ops.batch import Batch, lineage
-from specdec.ops.delta import DeltaInputs, chain_mask, inverse_norm, solve_window
+from specdec.ops.delta import FLUSH_AFTER, DeltaInputs, Ring, chain_mask, inverse_norm, solve_window
 from specdec.ops.precision import widen
-from specdec.ops.ring import FLUSH_AFTER, Ring
 
 
 def replay_verify(inputs: DeltaInputs, ring: Ring, batch: Batch) -> Tensor:

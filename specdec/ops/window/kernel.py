@@ -2,9 +2,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.batch import Batch
+from specdec.ops.batch import Batch, Draws, Slots, Window
 from specdec.ops.launch import dense_rows, launcher, wait_for_inputs
-from specdec.ops.step import Draws, Slots, Window
 
 
 @triton.jit(

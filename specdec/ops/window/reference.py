@@ -1,8 +1,7 @@
 import torch
 from torch import Tensor
 
-from specdec.ops.batch import Batch, locate
-from specdec.ops.step import Draws, Slots, Window
+from specdec.ops.batch import Batch, Draws, Slots, Window, locate
 
 
 def window(state: Slots, slots: Tensor, width: int, drafts: Tensor | None, depths: Tensor | None) -> Window:

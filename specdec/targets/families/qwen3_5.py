@@ -17,9 +17,8 @@ from specdec.hardware import upload
 from specdec.layers.norm import RMSNorm
 from specdec.layers.rotary import MultimodalRotary
 from specdec.layers.shape import LayerShape
-from specdec.ops.delta import DeltaShape
+from specdec.ops.delta import MAX_WINDOW, DeltaShape
 from specdec.ops.precision import widen
-from specdec.ops.ring import MAX_WINDOW
 from specdec.targets.config import TargetConfig
 from specdec.targets.decoder import Decoder
 from specdec.targets.family import Family, ImageFamily
