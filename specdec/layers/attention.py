@@ -13,14 +13,15 @@ from specdec.ops.batch import Batch
 from specdec.ops.formats import InputFormat
 from specdec.ops.table import Ops
 
-# (layer, q, k, v), each [N, heads, D] before norm and rotation, to [N, heads * D]
-Attend = Callable[["Attention", Tensor, Tensor, Tensor], Tensor]
+# (layer, q, k, v), each [N, heads, D] before norm and rotation, to [N, heads * D]; a gated layer adds `gate`
+Attend = Callable[..., Tensor]
 
 
 class Attention(nn.Module):
     def __init__(self, shape: LayerShape, index: int, causal: bool, window: int | None, ops: Ops) -> None:
         super().__init__()
         self.shape, self.index, self.causal, self.window = shape, index, causal, window
+        self.head_counts = [size // shape.head_dim for size in shape.qkv_sizes]
         self.qkv_proj = Linear(shape.hidden, sum(shape.qkv_sizes), shape.qkv_bias)
         self.o_proj = Linear(shape.heads * shape.head_dim, shape.hidden, shape.out_bias)
         self.q_norm = RMSNorm(shape.head_dim, shape.eps, ops) if shape.qk_norm else None
@@ -32,7 +33,9 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, attend: Attend) -> Tensor:
         heads = self.qkv_proj(x).unflatten(-1, (-1, self.shape.head_dim))
-        q, k, v = heads.split_with_sizes([self.shape.heads, self.shape.kv_heads, self.shape.kv_heads], dim=1)
+        q, k, v = heads.split_with_sizes(self.head_counts, dim=1)
+        if self.shape.gated:
+            return self.o_proj(attend(self, q[:, ::2], k, v, gate=q[:, 1::2]))
         return self.o_proj(attend(self, q, k, v))
 
     def keys_and_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -45,13 +48,6 @@ class Attention(nn.Module):
         if self.q_norm is None or self.k_norm is None:
             return None, None
         return self.q_norm.weight, self.k_norm.weight
-
-
-class GatedAttention(Attention):
-    def forward(self, x: Tensor, attend: Callable[..., Tensor]) -> Tensor:
-        heads = self.qkv_proj(x).unflatten(-1, (-1, self.shape.head_dim))
-        q, k, v = heads.split_with_sizes([2 * self.shape.heads, self.shape.kv_heads, self.shape.kv_heads], dim=1)
-        return self.o_proj(attend(self, q[:, ::2], k, v, gate=q[:, 1::2]))
 
 
 @dataclass

@@ -1,8 +1,7 @@
 """What we need to know of a target before its weights are read."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -86,11 +85,7 @@ def read_target_config(name: str | Path) -> TargetConfig:
     )
     require("dflash_config" not in raw, f"{name} is a drafter: give it as drafter.path, and its model as target.path.")
     quantization = read_schemes(folder, raw, name)
-    try:
-        with no_padding_warning():
-            source = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # transformers' validators share no base class
-        raise SpecdecError(f"{name} has a config.json that transformers refuses ({first_line(error)}).") from error
+    source = read_source(folder, name)
     source.name_or_path = base  # transformers repairs some tokenizers by their hub id
     text = source.get_text_config()
     require(getattr(text, "is_causal", True), f"{name} has is_causal false, so it reads ahead: use a causal model.")
@@ -137,16 +132,16 @@ def first_with(folders: Iterable[Path | None], patterns: Sequence[str]) -> Path 
     return next((folder for folder in folders if folder and any(any(folder.glob(p)) for p in patterns)), None)
 
 
-@contextmanager
-def no_padding_warning() -> Iterator[None]:
-    """Some published configs have a pad_token_id outside their vocabulary. We never pad, so it is of no concern."""
-
+def read_source(folder: Path, name: str | Path) -> PreTrainedConfig:
     def matters(record: logging.LogRecord) -> bool:
+        """Some published configs have a pad_token_id outside their vocabulary. We never pad, so it is no concern."""
         return "pad_token_id must be" not in record.getMessage()
 
     logger = logging.getLogger("transformers.configuration_utils")
     logger.addFilter(matters)
     try:
-        yield
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # transformers' validators share no base class
+        raise SpecdecError(f"{name} has a config.json that transformers refuses ({first_line(error)}).") from error
     finally:
         logger.removeFilter(matters)

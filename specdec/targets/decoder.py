@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from specdec.cache.pages import CacheLayout, KVCache
 from specdec.cache.recurrent import RECURRENT_CACHES, HybridCache, RecurrentCache
-from specdec.layers.attention import Attention, GatedAttention, PagedAttention
+from specdec.layers.attention import Attention, PagedAttention
 from specdec.layers.delta import GatedDeltaNet
 from specdec.layers.fusion import load_weights
 from specdec.layers.linear import Linear
@@ -29,8 +29,7 @@ class DecoderLayer(nn.Module):
         if self.recurrent:
             self.linear_attn = GatedDeltaNet(shape, in_cache, ops)
         else:
-            attention = GatedAttention if shape.gated else Attention
-            self.self_attn = attention(shape, in_cache, causal=True, window=config.windows[index], ops=ops)
+            self.self_attn = Attention(shape, in_cache, causal=True, window=config.windows[index], ops=ops)
         self.post_attention_layernorm = RMSNorm(shape.hidden, shape.eps, ops)
         self.mlp = MLP(shape, ops)
 
