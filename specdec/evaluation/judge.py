@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from specdec.engine.engine import Engine
 from specdec.engine.recorder import FeatureRecorder
 from specdec.engine.settings import EngineSettings
-from specdec.layers.quantized import QuantizedLinear
 from specdec.ops.cutoff.reference import cutoff
 from specdec.ops.pick.noise import gumbel
 from specdec.ops.precision import widen
-from specdec.quant.layers import quantized_layers
+from specdec.quant.layers import QuantizedLinear, quantized_layers
 from specdec.sampling.params import SamplingParams
 from specdec.sampling.rules import Rules, RuleTables
 from specdec.sampling.sampler import SEED_RANGE

@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from specdec.errors import SpecdecError, require
 from specdec.layers.fusion import split_projections
 from specdec.layers.linear import Linear
-from specdec.layers.quantized import JoinedLinear
 from specdec.layers.shape import LayerShape
 from specdec.ops.formats import BLOCK, FP8, InputFormat, Quantized, round_fp8
 from specdec.ops.table import Ops
-from specdec.quant.layers import Execution, RoundedLayer
+from specdec.quant.layers import Execution, JoinedLinear, RoundedLayer
 from specdec.quant.schemes import Schemes
 
 log = logging.getLogger(__name__)

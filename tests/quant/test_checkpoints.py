@@ -18,8 +18,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from specdec import SpecdecError
 from specdec.evaluation.transcripts import Transcripts
 from specdec.layers.fusion import split_projections
-from specdec.layers.quantized import JoinedLinear, QuantizedLinear
-from specdec.quant.layers import Execution
+from specdec.quant.layers import Execution, JoinedLinear, QuantizedLinear
 from specdec.quant.rounding import round_to_nearest
 from specdec.targets.frontend import EncodedPrompt
 from specdec.targets.target import load_target
