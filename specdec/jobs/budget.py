@@ -53,7 +53,7 @@ def state_budget(job: TrainingJob, responses: Mapping[str, Response], trainings:
     about = "at most" if work.is_bound else "about"
     answering = f"{work.prompts:,} prompts of about {work.prompt_tokens:,.0f} tokens, and {about} "
     answering += f"{work.prompts * work.response_tokens:,.0f} response tokens"
-    memory = {"the target": weights * job.training_dtype.itemsize}
+    memory: dict[str, float] = {"the target": weights * job.training_dtype.itemsize}
     disk = {"responses": work.unanswered * work.response_tokens * BYTES_PER_STORED_TOKEN}
     times = {f"{about} {{}} to regenerate": regeneration_seconds(job, work, weights)} if work.unanswered else {}
     if trainings:
