@@ -60,7 +60,7 @@ train:
   validation_prompts: 16  # set aside for those from the training part
 
 evaluate:
-  prompts: ${data.held_out}
+  prompts: ${data.held_out}  # null: all
   batch_sizes: ${by_device:[1],[1,8]}  # to time; `speedup` is that of the first
   timed_prompts: ${by_device:8,32}  # at batch 1; larger batches take four for each slot
   transformers: false  # also time transformers' generate

@@ -4,7 +4,7 @@ from importlib import import_module, metadata
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from specdec.api import evaluate, run, train
+    from specdec.api import compare, evaluate, run, train
     from specdec.drafters.checkpoint import Checkpoint
     from specdec.drafters.dflash.drafter import DFlashDrafter
     from specdec.drafters.dflash.method import DFlash2Method, DFlashMethod
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from specdec.targets.messages import Chat
 
 __all__ = ["Chat", "DraftInput", "Drafter", "Engine", "Output", "Proposal", "SamplingParams", "SpecdecError"]
-__all__ += ["DraftTree", "evaluate", "run", "train"]
+__all__ += ["DraftTree", "compare", "evaluate", "run", "train"]
 __all__ += ["Checkpoint", "Method", "TrainedDrafter", "TrainingBatch"]
 __all__ += ["DFlash2Method", "DFlashDrafter", "DFlashMethod", "DFlashModel"]
 
@@ -43,6 +43,7 @@ _HOMES = {
     "Output": "engine.output",
     "SamplingParams": "sampling.params",
     "SpecdecError": "errors",
+    "compare": "api",
     "evaluate": "api",
     "run": "api",
     "train": "api",

@@ -42,6 +42,11 @@ def evaluate(settings: Mapping[str, Any] = {}) -> dict[str, Any]:
     return read_json(call("evaluate", settings))
 
 
+def compare(settings: Mapping[str, Any] = {}) -> dict[str, Any]:
+    """Returns what compare.json holds: the table is its `rows`."""
+    return read_json(call("compare", settings))
+
+
 def call(command: str, given: Mapping[str, Any]) -> Any:
     schema = Schema(command)
     try:

@@ -24,6 +24,7 @@ COMMANDS = {
     "regenerate": Program("have the target answer the prompts", "train/regenerate.py"),
     "train": Program("train a drafter", "train/train.py"),
     "evaluate": Program("measure acceptance, speed and losslessness", "serve/evaluate.py"),
+    "compare": Program("train several drafters, and measure each on several data sets", "train/compare.py"),
     "generate": Program("decode prompts", "serve/generate.py"),
     "export": Program("write or check a drafter for another engine", "train/export.py"),
     "quantize": Program("calibrate and write a mixed-precision checkpoint", "serve/quantize.py"),

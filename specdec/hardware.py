@@ -1,5 +1,6 @@
 """What the machine has, and how to move data onto it without waiting."""
 
+import gc
 from collections.abc import Sequence
 
 import numpy as np
@@ -44,6 +45,13 @@ def free_bytes(device: torch.device) -> int:
         return psutil.virtual_memory().available
     unreserved, stats = torch.cuda.mem_get_info(device)[0], torch.cuda.memory_stats_as_nested_dict(device)
     return unreserved + stats["reserved_bytes"]["all"]["current"] - stats["allocated_bytes"]["all"]["current"]
+
+
+def release_memory(device: torch.device) -> None:
+    """Models and engines hold cycles, so dropping one does not free it."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
 
 
 def upload(values: Sequence | np.ndarray | Tensor, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:

@@ -152,7 +152,7 @@ def measure(job: Job, exported: Checkpoint, original: Checkpoint, source: Path, 
     batch = min(engine.max_batch, len(encoded))
     settings = replace(job.settings.evaluate, batch_sizes=[batch], timed_prompts=len(encoded), transformers=False)
 
-    made_with = evaluation_settings(job, encoded, source) | {"layout": layout}
+    made_with = evaluation_settings(job, [sample for sample, _ in encoded], source) | {"layout": layout}
     stages = Stages(job.out / UNFINISHED, made_with, overwrite=True)
 
     def run(checkpoint: Checkpoint, head: str) -> dict[str, Any]:

@@ -2,18 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from specdec.data.loops import is_loop
-from specdec.drafters.interface import Drafter
 from specdec.engine.engine import Engine
-from specdec.engine.settings import EngineSettings
 from specdec.evaluation.acceptance import measure_acceptance
 from specdec.evaluation.timing import decode
 from specdec.sampling.params import SamplingParams
 from specdec.targets.frontend import EncodedPrompt
-from specdec.targets.target import Target
 
 # As shares of the held-out acceptance length
 WIDE_GAP = 0.1  # from here on, the drafter has learnt its training prompts by heart
@@ -22,21 +18,15 @@ FEWEST_PROMPTS = 4  # resampling fewer says nothing of the noise
 
 
 def on_training_prompts(
-    target: Target,
-    drafter: Drafter,
-    prompts: Sequence[EncodedPrompt],
-    params: SamplingParams,
-    engine: EngineSettings,
-    held_out: dict[str, Any],
+    engine: Engine, prompts: Sequence[EncodedPrompt], params: SamplingParams, held_out: dict[str, Any]
 ) -> dict[str, Any] | None:
     """`held_out` is the evaluation's result. None if no response took a step."""
-    sized = replace(engine.steady(), max_batch=min(engine.max_batch, len(prompts)))
-    outputs = decode(Engine(target, drafter, sized), prompts, params, "Training prompts")
+    outputs = decode(engine, prompts, params, "Training prompts")
     drafted = [(output, prompt) for output, prompt in zip(outputs, prompts, strict=True) if output.step_lengths]
     counted = [pair for pair in drafted if not is_loop(pair[0].token_ids, pair[1].tiles is not None)] or drafted
     if not counted:
         return None
-    found = measure_acceptance([output.step_lengths for output, _ in counted], drafter.block_size)
+    found = measure_acceptance([output.step_lengths for output, _ in counted], held_out["block_size"])
     trained = {"prompts": len(counted), "acceptance_length": found.length, "acceptance_interval": found.interval}
     return trained | better_buy(trained, held_out)
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from specdec.data.loops import is_loop
 from specdec.data.samples import Sample
 from specdec.drafters.interface import Drafter
-from specdec.engine.engine import Engine
 from specdec.engine.output import Output
 from specdec.engine.settings import EngineSettings
 from specdec.errors import require, require_positive
 from specdec.evaluation.acceptance import measure_acceptance
 from specdec.evaluation.differences import Pair, find_differences
+from specdec.evaluation.shared import Shared, kept_engine
 from specdec.evaluation.timing import Decoded, decode, speed_of, transformers_speed
 from specdec.hardware import describe_device
 from specdec.keys import PathText
@@ -30,7 +30,7 @@ PROMPTS_PER_SLOT = 4
 
 @dataclass
 class EvaluateSettings:
-    prompts: int
+    prompts: int | None  # None is all
     batch_sizes: list[int]
     timed_prompts: int
     transformers: bool
@@ -68,26 +68,34 @@ def evaluate(
     engine: EngineSettings,
     settings: EvaluateSettings,
     recall: Recall = compute_anew,
+    shared: Shared | None = None,
 ) -> dict[str, Any]:
     """The content of eval.json. The prompts' hints count only under its key `hints`, since scans have none."""
     names, hinted = [sample.name for sample, _ in encoded], [prompt for _, prompt in encoded]
     prompts = [replace(prompt, hint=()) for prompt in hinted]
     is_page = [prompt.tiles is not None for prompt in prompts]
-    engine = replace(engine, max_batch=min(engine.max_batch, len(prompts)))
+    everything = Run(tuple(range(len(prompts))), min(engine.max_batch, len(prompts)))
+    # Spare slots change nothing for prompts that all run at once, and let a larger set's engine serve.
+    engine = engine if shared else replace(engine, max_batch=everything.batch_size)
+    keep, recall_plain = (shared.keep, shared.plain) if shared else (compute_anew, recall)
     params = target.frontend.generation.fill(params)
     if params.temperature and params.seed is None:  # outputs can be compared only if they share their draws
         params.seed = recall("seed", lambda: secrets.randbelow(2**31))
     decoded: dict[Run, list[Decoded]] = {}
 
     def decode_anew(run: Run) -> list[dict[str, Any]]:
-        sized = replace(engine if run.automatic else engine.steady(), max_batch=run.batch_size)
+        slots = engine.max_batch if run[:2] == everything[:2] else run.batch_size
+        sized = replace(engine if run.automatic else engine.steady(), max_batch=slots)
         chosen = [(hinted if run.hints else prompts)[number] for number in run.numbers]
-        decoder = Engine(target, new_drafter() if run.drafted else None, sized)
+        # The automatic choice learns as it goes, so each run has its own.
+        keeper = compute_anew if run.automatic else keep
+        decoder = kept_engine(keeper, target, new_drafter if run.drafted else None, sized, run.hints)
         return [Decoded.json_of(output) for output in decode(decoder, chosen, params, run.label, run.numbers)]
 
     def outputs_of(run: Run) -> list[Decoded]:
         if run not in decoded:
-            decoded[run] = [Decoded(**row) for row in recall(repr(run), lambda: decode_anew(run))]
+            rows = (recall if run.drafted else recall_plain)(repr(run), lambda: decode_anew(run))
+            decoded[run] = [Decoded(**row) for row in rows]
         return decoded[run]
 
     def pairs_of(run: Run) -> Iterator[Pair]:
@@ -95,7 +103,6 @@ def evaluate(
             seeded = params.for_request(number)
             yield Pair(names[number], run.batch_size, prompts[number], plain.token_ids, drafted.token_ids, seeded)
 
-    everything = Run(tuple(range(len(prompts))), engine.max_batch)
     identical = sum(pair.plain == pair.speculative for pair in pairs_of(everything))
     outputs = outputs_of(everything)
     described = [describe_output(*row) for row in zip(names, outputs, is_page, strict=True)]
@@ -108,10 +115,14 @@ def evaluate(
         measure_acceptance([outputs[i].step_lengths for i in indices], block_size) for indices in (counted, drafted)
     )
 
+    # By plain decoding's outputs, so that every drafter is timed on the same prompts.
+    stepped = [i for i, output in enumerate(outputs_of(everything.plain)) if len(output.token_ids) > 1] or drafted
+    timable = tuple([i for i in stepped if not is_loop(decoded[everything.plain][i].token_ids, is_page[i])] or stepped)
+
     def time_each_batch_size(hints: bool) -> list[dict[str, Any]]:
         speeds = []
-        for batch in dict.fromkeys(min(size, len(counted)) for size in settings.batch_sizes):  # as full as it can be
-            timed = counted[: max(settings.timed_prompts, PROMPTS_PER_SLOT * batch if batch > 1 else 1)]
+        for batch in dict.fromkeys(min(size, len(timable)) for size in settings.batch_sizes):  # as full as it can be
+            timed = timable[: max(settings.timed_prompts, PROMPTS_PER_SLOT * batch if batch > 1 else 1)]
             run = Run(timed, batch, automatic=engine.draft == "auto", hints=hints)
             speeds.append(compare_speeds(batch, outputs_of(run.plain), outputs_of(run)))
         return speeds
@@ -127,7 +138,9 @@ def evaluate(
         with_hints["speeds"] = time_each_batch_size(hints=True)
 
     pairs = [pair for run in list(decoded) if run.drafted for pair in pairs_of(run)]
-    differences = recall("differences", lambda: [asdict(found) for found in find_differences(target, engine, pairs)])
+    differences = recall(
+        "differences", lambda: [asdict(found) for found in find_differences(target, engine, pairs, keep)]
+    )
     return {
         "format_version": FORMAT_VERSION,
         "acceptance_length": acceptance.length,

@@ -27,18 +27,23 @@ DEVIATIONS = 8
 
 
 class Judge:
-    def __init__(self, target: Target, settings: EngineSettings) -> None:
+    def __init__(self, target: Target, settings: EngineSettings, batch: int = 1) -> None:
         self.target, self.recorder = target, FeatureRecorder([target.config.layers - 1])
-        alone = replace(settings, max_batch=1, cache_tokens=None, graphs=False, overlap=False)
+        alone = replace(settings, max_batch=batch, cache_tokens=None, graphs=False, overlap=False)
         self.engine = Engine(target, self.recorder, alone)
         rules = target.frontend.generation.rules
         self.rules = None if rules == Rules() else RuleTables(rules, target.config.vocab_size, target.device)
 
     def states(self, prompt: EncodedPrompt, tokens: list[int]) -> Tensor:
         """[len(tokens), H], those that the head makes each token from."""
-        whole = replace(prompt, token_ids=prompt.token_ids + tokens[:-1], hint=())
-        (read,) = self.engine.generate([whole], SamplingParams(1, temperature=0.0, repetition_penalty=1.0))
-        return self.recorder.read(read)[-len(tokens) :]
+        return self.states_of([(prompt, tokens)])[0]
+
+    def states_of(self, outputs: Sequence[tuple[EncodedPrompt, list[int]]]) -> list[Tensor]:
+        """Several outputs share a pass, since a small target's takes the host longer than the GPU."""
+        wholes = [replace(prompt, token_ids=prompt.token_ids + tokens[:-1], hint=()) for prompt, tokens in outputs]
+        reads = self.engine.stream(wholes, SamplingParams(1, temperature=0.0, repetition_penalty=1.0))
+        states = {index: self.recorder.read(read)[-len(outputs[index][1]) :] for index, read in reads}
+        return [states[index] for index in range(len(outputs))]
 
     def allowances(self, prompt: EncodedPrompt, tokens: list[int], states: Tensor) -> Tensor:
         """What rounded activations add to the bound at each of the last len(states) places.

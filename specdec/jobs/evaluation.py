@@ -19,6 +19,7 @@ from specdec.errors import SpecdecError, require
 from specdec.evaluation.better_buy import on_training_prompts
 from specdec.evaluation.evaluate import evaluate
 from specdec.evaluation.fidelity import compare_with_original, describe_quantization
+from specdec.evaluation.shared import Shared, kept_engine
 from specdec.evaluation.summary import print_summary
 from specdec.jobs.job import Job
 from specdec.jobs.resuming import Provenance, evaluation_settings
@@ -27,7 +28,7 @@ from specdec.jobs.settings import Settings
 from specdec.jobs.sources import is_self_made
 from specdec.report.pieces import Speller
 from specdec.storage.files import write_json
-from specdec.storage.journal import Stages
+from specdec.storage.journal import Stages, compute_anew
 from specdec.targets.frontend import EncodedPrompt
 from specdec.targets.target import load_target
 
@@ -94,14 +95,31 @@ def evaluate_drafter(
     """Some of `trained_on` are decoded too, to set beside the held-out `samples`."""
     hinted = list(job.encode(samples, job.settings.hints))
     require(hinted, "None of the prompts to evaluate on could be read: see the lines above.")
-    target, settings = job.target(job.decoding_dtype), job.settings.evaluate
-    engine = job.engine_for(samples)
     path = drafter.name if is_trainable(job.settings.drafter) else job.settings.drafter.path
-    stages = Stages(job.out / "eval.partial.jsonl", evaluation_settings(job, hinted, path), overwrite=True)
-    result = evaluate(target, drafter.new_drafter, hinted, job.params, engine, settings, stages.recall)
+    made_with = evaluation_settings(job, [sample for sample, _ in hinted], path)
+    stages = Stages(job.out / "eval.partial.jsonl", made_with, overwrite=True)
+    result = measure_drafter(job, drafter, hinted, job.engine_for(samples), stages, trained_on)
+    write_json(job.out / "eval.json", result)
+    stages.remove()
+    print_summary(result, job.out / "eval.json")
+    return result
+
+
+def measure_drafter(
+    job: Job,
+    drafter: Checkpoint | Untrained,
+    hinted: Sequence[tuple[Sample, EncodedPrompt]],
+    engine: EngineSettings,
+    stages: Stages,
+    trained_on: Sequence[Sample] = (),
+    shared: Shared | None = None,
+) -> dict[str, Any]:
+    """The content of eval.json."""
+    target, settings = job.target(job.decoding_dtype), job.settings.evaluate
+    result = evaluate(target, drafter.new_drafter, hinted, job.params, engine, settings, stages.recall, shared)
     result = {"target": job.settings.target.path, "drafter": drafter.name} | result
     result["on_training_prompts"] = stages.recall(
-        "training prompts", lambda: measure_fit(job, drafter, trained_on, result)
+        "training prompts", lambda: measure_fit(job, drafter, trained_on, result, engine, shared)
     )
     compared = None
     if settings.original is not None:
@@ -113,21 +131,27 @@ def evaluate_drafter(
         )
     result["quantization"] = describe_quantization(target, engine, compared)
     add_context(result, job, engine, hinted)
-    write_json(job.out / "eval.json", result)
-    stages.remove()
-    print_summary(result, job.out / "eval.json")
     return result
 
 
 def measure_fit(
-    job: Job, drafter: Checkpoint | Untrained, trained_on: Sequence[Sample], held_out: dict[str, Any]
+    job: Job,
+    drafter: Checkpoint | Untrained,
+    trained_on: Sequence[Sample],
+    held_out: dict[str, Any],
+    engine: EngineSettings,
+    shared: Shared | None,
 ) -> dict[str, Any] | None:
+    """A `shared` engine has room for the training prompts too."""
     count = min(len(trained_on), held_out["prompts"], TRAINING_PROMPTS[job.device.type])
     samples = Random(0).sample(list(trained_on), count)
     if not (prompts := [prompt for _, prompt in job.encode(samples)] if samples else []):
         return None
-    target = job.target(job.decoding_dtype)
-    return on_training_prompts(target, drafter.new_drafter(), prompts, job.params, job.engine_for(samples), held_out)
+    if shared is None:
+        engine = replace(job.engine_for(samples), max_batch=min(engine.max_batch, len(prompts)))
+    keep, target = shared.keep if shared else compute_anew, job.target(job.decoding_dtype)
+    decoder = kept_engine(keep, target, drafter.new_drafter, engine.steady())
+    return on_training_prompts(decoder, prompts, job.params, held_out)
 
 
 def add_context(

@@ -13,7 +13,6 @@ from specdec.hardware import describe_device
 from specdec.jobs.job import Job
 from specdec.storage.files import check_version, read_json, write_json
 from specdec.storage.hub import fingerprint
-from specdec.targets.frontend import EncodedPrompt
 
 # Beside the weights, these decide how a model reads and writes.
 MODEL_FILES = ("*config.json", "tokenizer.*", "chat_template.*", "draft_vocabulary.json")
@@ -87,10 +86,7 @@ def names_fingerprint(samples: Sequence[Sample]) -> dict[str, str]:
     return {"names_fingerprint": digest([sample.name for sample in samples])}
 
 
-def evaluation_settings(
-    job: Job, encoded: Sequence[tuple[Sample, EncodedPrompt]], path: str | Path | None
-) -> dict[str, Any]:
-    samples = [sample for sample, _ in encoded]
+def evaluation_settings(job: Job, samples: Sequence[Sample], path: str | Path | None) -> dict[str, Any]:
     measuring = drafting_settings(job, path) | execution_settings(job) | {"evaluate": asdict(job.settings.evaluate)}
     return output_settings(job, samples) | names_fingerprint(samples) | measuring
 

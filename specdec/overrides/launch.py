@@ -17,6 +17,7 @@ from omegaconf import DictConfig
 
 from specdec.errors import SpecdecError, require
 from specdec.overrides.faults import explained_faults
+from specdec.overrides.mapping import read_entries
 from specdec.overrides.resolvers import home, register_resolvers
 from specdec.overrides.schema import Schema
 from specdec.overrides.words import Words
@@ -52,6 +53,8 @@ class Jobs:
         settings = self.schema.checked(config, runner.runtime.output_dir if in_sweep or runner.run.dir != "." else None)
         if in_sweep and hasattr(settings, "wandb"):
             settings.wandb.group = settings.wandb.group or Path(settings.out).parent.name
+        words = [*runner.overrides.task, *(word for word in runner.overrides.hydra if "hydra.searchpath=" in word)]
+        read_entries(settings, config, lambda more: hydra.compose(runner.job.config_name, [*words, more]), words)
         return settings
 
     def raise_first_error(self) -> None:

@@ -1,7 +1,7 @@
 """Settings from a Python dict, whose keys are those of the command line."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, get_origin
@@ -11,7 +11,7 @@ from hydra import compose, initialize_config_dir
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.singleton import Singleton
 from hydra.types import RunMode
-from omegaconf import ListConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict
 
 from specdec.drafters.code import name_given
 from specdec.errors import require
@@ -19,26 +19,46 @@ from specdec.keys import PathText
 from specdec.overrides.faults import explained_faults
 from specdec.overrides.resolvers import escaped, home, register_resolvers
 from specdec.overrides.schema import Schema
-from specdec.overrides.words import spelled
+from specdec.overrides.words import key_of, spelled
 
 
 def settings_from(given: Mapping[str, Any], schema: Schema, configs: Path) -> Any:
     require(isinstance(given, Mapping), f'specdec.{schema.command} takes a dict, such as {{"train.steps": 200}}.')
     flat = dict(dotted(given, schema))
     flat |= {key: name_given(flat[key]) for key in ("drafter.code", "train.loss") if callable(flat.get(key))}
+    if isinstance(listed := flat.get("compare.drafters"), list | tuple):
+        flat["compare.drafters"] = [name_given(entry) if callable(entry) else entry for entry in listed]
     if flat.get("experiment", "") is None:
         del flat["experiment"]
     # What holds no value is a preset, such as drafter, or a mistake, which Hydra names.
     presets = [f"{key}={spelled(preset(value))}" for key, value in flat.items() if not schema.holds_value(key)]
-    with own_hydra(configs), explained_faults(schema, presets):
-        config = compose(schema.command, presets, return_hydra_config=True)
+
+    def composed(*more: str) -> DictConfig:
+        config = compose(schema.command, [*presets, *more], return_hydra_config=True)
         require(config.hydra.mode != RunMode.MULTIRUN, "That experiment is a sweep: call once for each of its values.")
         with open_dict(config):
             del config["hydra"]
-        for key, value in flat.items():
-            if schema.holds_value(key):
-                OmegaConf.update(config, key, value_for(schema.types.get(key), value), force_add=schema.is_open(key))
-        return schema.checked(config)
+        set_values(config, {key: value for key, value in flat.items() if schema.holds_value(key)}, schema)
+        return config
+
+    with own_hydra(configs), explained_faults(schema, presets):
+        settings = schema.checked(config := composed())
+        read_entries(settings, config, composed, presets)
+        return settings
+
+
+def set_values(config: DictConfig, values: Mapping[str, Any], schema: Schema) -> None:
+    for key, value in values.items():
+        OmegaConf.update(config, key, value_for(schema.types.get(key), value), force_add=schema.is_open(key))
+
+
+def read_entries(settings: Any, config: DictConfig, composed: Callable[[str], DictConfig], words: list[str]) -> None:
+    """For `compare`. `composed` gives the config with one more override, and `words` are the overrides so far."""
+    if hasattr(settings, "compare"):
+        from specdec.overrides.entries import Entries  # not at the top, so that --help does not wait for torch
+
+        search_path = [word for word in words if key_of(word) == "hydra.searchpath"]
+        Entries(config, lambda name: composed(f"drafter={spelled(name)}"), search_path).fill(settings)
 
 
 def dotted(given: Mapping[str, Any], schema: Schema, prefix: str = "") -> Iterator[tuple[str, Any]]:

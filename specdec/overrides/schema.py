@@ -34,9 +34,10 @@ class Schema:
         """By dotted key, groups of keys included. `str | None` is given as `str`."""
         return dict(key_types(self.settings)) | ({self.folder_key: list[PathText]} if self.folder_key else {})
 
-    def checked(self, config: DictConfig, out: str | None = None) -> Any:
+    def checked(self, config: DictConfig, out: str | None = None, reads_code_anew: bool = True) -> Any:
         """The command's settings. `out` replaces the config's."""
-        run_file.cache_clear()  # a new command reads a user's files anew
+        if reads_code_anew:  # as a new command does
+            run_file.cache_clear()
         typed = OmegaConf.merge(self.settings, config)
         if "device" in config:  # or its fault would be told as that of the first key that depends on it
             by_device(None, None, _root_=config)

@@ -31,6 +31,8 @@ ALWAYS_QUOTED = re.compile(
 
 QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 ITEM = re.compile(rf"\s*(?:({QUOTED})\s*(?:,|$)|((?:\\.|[^,])+))", re.DOTALL)  # of a list: in quotes, or up to a comma
+# Of compare's lists: up to a comma that is in no quoted value and no brackets
+ENTRY = re.compile(rf"(?:^\s*{QUOTED}|(?<=[=,])\s*{QUOTED}|\[[^\]]*\]|\{{[^}}]*\}}|[^,])+", re.DOTALL)
 ESCAPE = r"""\\(u[0-9a-fA-F]{4}|[nrt\\'"])"""
 BARE_ESCAPE = rf"{ESCAPE}|\\([][(){{}}:=, ])"  # outside quotes, also what Hydra lets a backslash protect
 HYDRAS_RESOLVERS = ("hydra", "now", "python_version")  # which it registers only as it starts
@@ -90,8 +92,10 @@ class Words:
             typed = self.text(key, typed, kind)
         elif get_origin(kind) is list and get_args(kind)[0] in TEXTS:
             typed = self.texts(typed, get_args(kind)[0])
-        elif kind == list[int] and typed.isdigit():
+        elif (kind == list[int] and typed.isdigit()) or (kind == list[float] and re.fullmatch(r"[\d.]+", typed)):
             typed = f"[{typed}]"
+        elif kind == list[Any]:
+            typed = self.entries(typed)
         elif self.schema.is_open(key):
             typed = self.entry(key, typed)
             left = f"++{key}" if left == key and self.adds_entry(key, typed) else left
@@ -129,6 +133,14 @@ class Words:
         choices = re.split(BETWEEN_LISTS, typed) if re.search(BETWEEN_LISTS, typed) and self.sweeping else [typed]
         values = [list_value(choice, kind, self.schema.types) for choice in choices]
         return typed if all(map(reads_as, choices, values)) else ",".join(map(spelled, values))
+
+    def entries(self, typed: str) -> str:
+        """Those of `compare`, such as [dflash2 drafter.layers=1, ngram]. Hydra's grammar has no = within an item."""
+        if (override := parsed(f"key={typed}")) and (override.is_sweep_override() or typed.startswith(("[", "${"))):
+            return typed
+        items = ENTRY.findall(typed[1:-1]) if typed.startswith("[") and typed.endswith("]") else [typed]
+        kept = (item if re.fullmatch(rf"{QUOTED}|{{.*}}", item) else spelled(item) for item in map(str.strip, items))
+        return typed if typed == "null" else keeping_interpolations(f"[{','.join(kept)}]", self.schema.types)
 
     def entry(self, key: str, typed: str) -> str:
         """A dict's entries have no type. Each is a number, a boolean, a list or a dict if it looks like one."""

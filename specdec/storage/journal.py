@@ -101,9 +101,9 @@ class Stage:
 class Stages(Journal[Stage]):
     """The results of a command's finished stages, so that it need not repeat them after an interruption."""
 
-    def __init__(self, path: Path, made_with: dict[str, Any], overwrite: bool = False) -> None:
+    def __init__(self, path: Path, made_with: dict[str, Any], overwrite: bool = False, is_quiet: bool = False) -> None:
         super().__init__(path, Stage, made_with, overwrite)
-        if self:
+        if self and not is_quiet:
             log.info("Going on from the finished work in %s. Delete that file to start anew.", path)
 
     def difference_from(self, header: dict[str, Any]) -> str | None:

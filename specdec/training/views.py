@@ -25,9 +25,13 @@ class ExamplesView(Examples):
                 self.note(own, example.tokens, example.prompt_length)
 
     def load(self, numbers: Sequence[int]) -> Iterator[Example]:
-        for example in self.shared.load([self.numbers[own] for own in numbers]):
-            features, scales = (
-                torch.stack([part[:, column] for column in self.columns], dim=1)
-                for part in (example.features, example.scales)
-            )
-            yield replace(example, features=features, scales=scales)
+        return map(self.own_layers, self.shared.load([self.numbers[own] for own in numbers]))
+
+    def own_layers(self, example: Example) -> Example:
+        if self.columns == list(range(example.features.shape[1])):
+            return example
+        features, scales = (
+            torch.stack([part[:, column] for column in self.columns], dim=1)
+            for part in (example.features, example.scales)
+        )
+        return replace(example, features=features, scales=scales)
