@@ -11,7 +11,7 @@ held_out: 32  # prompts or pages kept from training, for evaluation
 held_out_documents: []  # or the documents to keep from it, by name or pattern
 excluded_documents: []  # used for neither
 max_train: ${by_device:400,null}  # the most prompts or pages to train on
-workers: null  # processes that prepare pages; null: up to 14 with a GPU, and none without
+workers: null  # processes that encode prompts; null: with a GPU up to 14 for pages and 2 for text, and none without
 mix: {}  # several sources by name, each with a weight and its own path, subset, split, columns and template
 self_made: false  # the target writes the prompts, as data=self has it
 self_prompts: null  # how many; null: as many as their file was begun with, or 500 on a CPU and 20000 on a GPU

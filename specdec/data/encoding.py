@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from torch.utils.data import DataLoader, Dataset
 
@@ -13,7 +14,8 @@ from specdec.targets.frontend import EncodedPrompt, Frontend, Tiles
 
 log = logging.getLogger(__name__)
 
-PROMPTS_AHEAD_PER_WORKER = 4
+MESSAGES_AHEAD_PER_WORKER = 4
+TEXTS_PER_MESSAGE = 64  # a message between processes costs about as much as encoding one text
 
 
 @dataclass
@@ -52,13 +54,14 @@ def encode_samples(
     workers = min(workers, len(samples) - 1) if samples else 0
     loader = DataLoader(
         Encoder(samples, frontend, max_len, hints),
-        batch_size=None,
+        batch_size=1 if frontend.config.reads_images else TEXTS_PER_MESSAGE,
+        collate_fn=list,
         num_workers=workers,
-        prefetch_factor=PROMPTS_AHEAD_PER_WORKER if workers else None,
+        prefetch_factor=MESSAGES_AHEAD_PER_WORKER if workers else None,
         pin_memory=pin,
     )
     skipped = 0
-    for sample, result in zip(samples, loader, strict=True):
+    for sample, result in zip(samples, chain.from_iterable(loader), strict=True):
         if isinstance(result, str):
             if not skip:
                 raise bad_row_error(f"{sample.name}: {result}")

@@ -25,8 +25,9 @@ def is_loop(token_ids: Sequence[int], page: bool = True) -> bool:
     if len(token_ids) < RUN_LENGTH + OCCURRENCES - 1:
         return False
     hashes = np.correlate(np.array(token_ids, dtype=np.uint64), _MULTIPLIERS)
+    ordered = np.sort(hashes)
+    if not (ordered[OCCURRENCES - 1 :] == ordered[: 1 - OCCURRENCES]).any():  # as in most responses
+        return False
     places = sliding_window_view(np.argsort(hashes, kind="stable"), OCCURRENCES)  # equal runs are neighbours, in order
     gaps = np.diff(places[hashes[places[:, 0]] == hashes[places[:, -1]]])  # [repeated runs, 3]
-    if page:
-        return len(gaps) > 0
-    return bool(((gaps.sum(axis=1) <= NEARBY_TOKENS) | (gaps == gaps[:, :1]).all(axis=1)).any())
+    return page or bool(((gaps.sum(axis=1) <= NEARBY_TOKENS) | (gaps == gaps[:, :1]).all(axis=1)).any())

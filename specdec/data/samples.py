@@ -17,6 +17,7 @@ Response = str | list[int] | Message  # a message where it has reasoning or tool
 
 NO_EXTRAS = "{}"
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_SORTED_JSON = json.JSONEncoder(sort_keys=True)  # json.dumps would make one for each call
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def without_reasoning(turns: list[Any]) -> list[Any]:
 
 def digest(content: object) -> str:
     """A hash of JSON-like content that is the same in every process and on every machine."""
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+    return hashlib.sha256(_SORTED_JSON.encode(content).encode()).hexdigest()[:16]
 
 
 def file_digest(path: Path) -> str:

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from itertools import chain, zip_longest
 from pathlib import PurePosixPath
 
@@ -11,6 +12,8 @@ from specdec.data.samples import Sample, digest
 from specdec.errors import SpecdecError, require
 
 LEAST_HELD_DOCUMENTS = 4  # where that is about a third of them or less
+
+_rank = lru_cache(maxsize=2**18)(digest)  # every drafter of a comparison splits the same samples
 
 
 def split_samples(
@@ -54,7 +57,7 @@ def balanced(samples: Iterable[Sample]) -> list[Sample]:
     groups = defaultdict(list)
     for sample in _shuffle_distinct(samples):
         groups[sample.group].append(sample)
-    rounds = zip_longest(*(groups[group] for group in sorted(groups, key=lambda group: digest(["turn", group]))))
+    rounds = zip_longest(*(groups[group] for group in sorted(groups, key=lambda group: _rank(("turn", group)))))
     return [sample for sample in chain.from_iterable(rounds) if sample is not None]
 
 
@@ -75,7 +78,7 @@ def _draw_groups(samples: list[Sample], held_out: int) -> set[str]:
     large = max(held_out, len(samples) // 10)  # such groups come last, since training would miss them most
     groups: set[str] = set()
     count = 0
-    for group in sorted(sizes, key=lambda group: (sizes[group] > large, digest(["group", group]))):
+    for group in sorted(sizes, key=lambda group: (sizes[group] > large, _rank(("group", group)))):
         if (count < held_out or len(groups) < least_groups) and count + sizes[group] <= len(samples) // 2:
             groups.add(group)
             count += sizes[group]
@@ -103,6 +106,6 @@ def _matches(document: str, pattern: str) -> bool:
 
 def _shuffle_distinct(samples: Iterable[Sample]) -> list[Sample]:
     distinct: dict[str, Sample] = {}
-    for sample in sorted(samples, key=lambda sample: (digest(sample.id), sample.group)):
+    for sample in sorted(samples, key=lambda sample: (_rank(sample.id), sample.group)):
         distinct.setdefault(sample.id, sample)
     return list(distinct.values())

@@ -135,8 +135,7 @@ class Engine:
         running: dict[int, tuple[Output, int]] = {}  # with the number of tokens last yielded
         try:
             while True:
-                # A prefill costs the host the same whatever its size, so a large engine takes prompts in groups.
-                if (room := self.max_batch - len(running)) >= max(1, self.max_batch // 16):
+                if (room := self.max_batch - len(running)) >= self._group_size:
                     for index, (prompt, sampling, hint) in islice(queue, room):
                         running[index] = naming_prompt(index, self.add, prompt, sampling, hint=hint), 0
                     if not running:
@@ -240,6 +239,11 @@ class Engine:
                     self._launch.prepare(mode, lambda _: [draft])
                 elif self._automatic is not None:
                     self._launch.prepare(mode, self._automatic.drafts_for if trees else lambda _: [NO_DRAFT, CHAIN])
+
+    @property
+    def _group_size(self) -> int:
+        """A prefill costs the host the same whatever its size, so `stream` waits for this many free slots."""
+        return max(1, self.max_batch // 16)
 
     def _encode(self, prompt: Prompt) -> EncodedPrompt:
         encoded = self.target.frontend.encode(prompt)

@@ -42,8 +42,9 @@ class Launcher:
         """Do now what would delay the first use of each bucket's `drafts`."""
 
     def bucket(self, rows: int) -> int:
-        """Powers of two up to 16, then multiples of 16."""
-        return min(self.max_batch, 1 << (rows - 1).bit_length() if rows <= 16 else -(-rows // 16) * 16)
+        """Powers of two up to 16, then multiples of 16, and above 256 of 64."""
+        multiple = 16 if rows <= 256 else 64
+        return min(self.max_batch, 1 << (rows - 1).bit_length() if rows <= 16 else -(-rows // multiple) * multiple)
 
     def read_backlog(self, slots: Tensor) -> None:
         assert self.runner.backlog is not None

@@ -6,7 +6,7 @@ from torch import Tensor
 from specdec.cache.pages import CacheLayout
 from specdec.engine.output import Output
 from specdec.engine.runner import NoDrafter
-from specdec.ops.batch import Batch, locate
+from specdec.ops.batch import Batch
 from specdec.targets.target import Target
 
 
@@ -30,6 +30,6 @@ class FeatureRecorder(NoDrafter):
 
     def read(self, output: Output) -> Tensor:
         """[L - 1, layers * H] for a request of L tokens in all. Call it before the engine's next step."""
-        indices = torch.arange(len(output.prompt_token_ids) + len(output.token_ids) - 1, device=self.cache.device)
-        slots = torch.full_like(indices, output.slot)
-        return self.cache[locate(self.page_table, self.page_size, slots, indices)]
+        length = len(output.prompt_token_ids) + len(output.token_ids) - 1
+        pages = self.page_table[output.slot, : -(-length // self.page_size)]
+        return self.cache.unflatten(0, (-1, self.page_size))[pages].flatten(0, 1)[:length]

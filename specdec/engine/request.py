@@ -38,12 +38,14 @@ class Request:
         """Take in one row of the `accept` op's result. The device knows of every stop but the strings."""
         kept, refused, *picked = result
         output, stream, before = self.output, self.output._stream, len(self.output.token_ids)
-        for token in picked[:kept]:
-            output.token_ids.append(token)
-            if stream.stops:
+        if stream.stops:
+            for token in picked[:kept]:
+                output.token_ids.append(token)
                 stream.advance(output.token_ids)
                 if stream.stopped:
                     break
+        else:
+            output.token_ids += picked[:kept]
         if self.mode.logprobs:
             output.logprobs += read_logprobs(result, len(output.token_ids) - before, self.alternatives)
         if before:

@@ -2,14 +2,17 @@
 
 import logging
 from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
+from statistics import fmean
 
 import torch
 
 from specdec.data.samples import Sample, file_digest
+from specdec.engine.bulk import LARGE_BATCH, BulkSettings
 from specdec.engine.settings import EngineSettings
 from specdec.errors import require
+from specdec.hardware import release_memory
 from specdec.jobs.training_job import TrainingJob
 from specdec.progress import progress_bar
 from specdec.storage.journal import Journal
@@ -58,14 +61,22 @@ def answer_prompts(
     """The file with every rank's responses, and with `layers` this rank's examples."""
     known, ranks = file, job.ranks
     part = job.out / f"responses.rank{ranks.index}.jsonl"
-    keep = file.append if ranks.count == 1 else Journal(part, Response, file.made_with).append
+    written = file if ranks.count == 1 else Journal(part, Response, file.made_with)
+    tallies: dict[str, tuple[int, bool]] = {}  # which spare reading the new responses back
+
+    def keep(response: Response) -> None:
+        written.append(response)
+        tallies[response.id] = tally(response)
 
     def run(samples: list[Sample], replayed: Container[str]) -> dict[str, Example]:
         if not samples:
             return {}
-        engine = replace(job.engine_for(job.parts[0]), max_batch=min(job.settings.regenerate.max_batch, len(samples)))
+        engine = regeneration_engine(job, min(job.settings.regenerate.max_batch, len(samples)))
         target, prompts, fp8 = job.target(job.training_dtype), job.encode(samples), job.settings.train.fp8_features
-        return regenerate(target, engine, prompts, len(samples), job.params, known, keep, layers, fp8, replayed)
+        made = regenerate(target, engine, prompts, len(samples), job.params, known, keep, layers, fp8, replayed)
+        if job.device.type == "cuda":  # one small tensor left in the cache's block would keep all of it from a graph
+            release_memory(job.device)
+        return made
 
     own = job.own_samples.values()
     examples = run(
@@ -76,11 +87,25 @@ def answer_prompts(
         examples |= run(strayed, ())
 
     file = response_file(job) if ranks.count > 1 else file
-    count = tokens = loops = 0
-    for response in (file[sample.id] for sample in job.parts[0] if sample.id in file):
-        count, tokens, loops = count + 1, tokens + len(response.token_ids), loops + (response.finish_reason == "loop")
-    log.info("%s: %d responses, %d tokens, %d loops left out", file.path, count, tokens, loops)
+    found = [tallies.get(sample.id) or tally(file[sample.id]) for sample in job.parts[0] if sample.id in file]
+    tokens, loops = sum(length for length, _ in found), sum(looped for _, looped in found)
+    log.info("%s: %d responses, %d tokens, %d loops left out", file.path, len(found), tokens, loops)
     return file, examples
+
+
+def regeneration_engine(job: TrainingJob, batch: int) -> EngineSettings:
+    samples, max_tokens = job.parts[0], job.params.max_tokens
+    if batch <= LARGE_BATCH or job.has_pages:
+        return replace(job.engine_for(samples), max_batch=batch)
+    # max_len does not size this cache, so a bound will do, and that takes no tokenizing.
+    bound = min(job.context_limit, max(job.lengths.at_most[sample.id] for sample in samples) + max_tokens)
+    mean = fmean(job.lengths.longest([sample]) for sample in samples[:: len(samples) // LARGE_BATCH])
+    sizes = {"max_batch": batch, "max_len": bound, "mean_len": round(mean) + max_tokens}
+    return BulkSettings(**asdict(job.settings.engine) | sizes)
+
+
+def tally(response: Response) -> tuple[int, bool]:
+    return len(response.token_ids), response.finish_reason == "loop"
 
 
 def gather_examples(

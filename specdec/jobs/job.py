@@ -33,6 +33,8 @@ from specdec.targets.target import Target, load_target
 TEXT_TOKENS = {"cpu": 80, "cuda": 256}
 ONE_PROMPT_TOKENS = 512
 MOST_WORKERS = 14
+MOST_TEXT_WORKERS = 2
+TEXTS_PER_WORKER = 4000  # fewer are encoded sooner than a worker starts
 
 
 class Job:
@@ -148,11 +150,12 @@ class Job:
 
     def encode(self, samples: Sequence[Sample], hints: bool = False) -> Iterator[tuple[Sample, EncodedPrompt]]:
         on_gpu, workers = self.device.type == "cuda", self.settings.data.workers
+        reads_images = self.frontend.config.reads_images
         if workers is None:  # on a CPU, workers would only take cores from the model
-            cores = len(os.sched_getaffinity(0)) if on_gpu and self.frontend.config.reads_images else 0
-            workers = max(0, min(MOST_WORKERS, cores - 2))
+            most = MOST_WORKERS if reads_images else min(MOST_TEXT_WORKERS, len(samples) // TEXTS_PER_WORKER)
+            workers = max(0, min(most, len(os.sched_getaffinity(0)) - 2)) if on_gpu else 0
         max_len = self.engine.context_limit(self.frontend.config) if self.has_pages else self.context_limit
-        pin, skip = on_gpu and workers > 0, self.has_pages or self.settings.data.skip_bad_rows
+        pin, skip = on_gpu and reads_images and workers > 0, self.has_pages or self.settings.data.skip_bad_rows
         return encode_samples(samples, self.frontend, max_len, workers, pin=pin, hints=hints, skip=skip)
 
     def target(self, dtype: torch.dtype) -> Target:

@@ -16,6 +16,7 @@ from typing import Any
 from specdec.data.samples import digest, group_of
 from specdec.data.topics import DEFAULT_TOPICS, Steering, read_topics
 from specdec.data.user_turn import UserTurn
+from specdec.engine.bulk import BulkEngine
 from specdec.engine.engine import Engine
 from specdec.engine.output import Output
 from specdec.errors import SpecdecError, require
@@ -147,7 +148,7 @@ class SelfPrompts:
         if (missing := self.count - len(file.groups)) > 0:
             batch = min(self.settings.regenerate.max_batch, missing)
             plain = replace(self.settings.engine, draft="chain", tree_nodes=None, hint_tokens=None)
-            self.write(file, Engine(load_target(), None, replace(plain, max_batch=batch, max_len=self.max_len)))
+            self.write(file, BulkEngine(load_target(), None, replace(plain, max_batch=batch, max_len=self.max_len)))
             gc.collect()  # the next engine sizes its cache by the memory that is free
 
     def write(self, file: PromptFile, engine: Engine) -> None:

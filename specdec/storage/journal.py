@@ -56,9 +56,11 @@ class Journal(Mapping[str, Row]):
         start = b"" if self.size else f"{json.dumps(header)}\n".encode()
         line = f"{json.dumps(vars(row))}\n".encode()
         with writing(self.path):
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+            if start:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open("ab") as file:
-                file.truncate(self.size)
+                if file.tell() != self.size:
+                    file.truncate(self.size)
                 file.write(start + line)
         self.offsets[row.id] = self.size + len(start)
         self.size += len(start) + len(line)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, islice
 
 import numpy as np
@@ -53,7 +54,13 @@ def pack(
 
 
 def join(parts: list[Tensor], padding: int, device: torch.device) -> Tensor:
-    parts = [part.to(device) for part in parts]
+    """Parts on the host go up without a wait for the last step, and as bytes, which a CPU copies faster than FP8."""
+    parts = [
+        part
+        if part.device.type == device.type
+        else upload(part.view(torch.uint8), device, torch.uint8).view(part.dtype)
+        for part in parts
+    ]
     return torch.cat([*parts, parts[0].new_zeros(padding, *parts[0].shape[1:])])
 
 
@@ -87,7 +94,7 @@ def training_batches(
     pad_to = tokens if device.type == "cuda" else 0  # compiled kernels want one shape
     draws = draw(examples, numbers, tokens, anchors, np.random.default_rng([seed, lane.index]))
     return (
-        pack(list(examples.load(chosen)), picks, block_size, device, pad_to)
+        examples.batch(chosen, partial(pack, picks=picks, block_size=block_size, device=device, pad_to=pad_to))
         for chosen, picks in islice(draws, skip, None)
     )
 

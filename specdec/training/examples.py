@@ -1,13 +1,15 @@
 """Responses with the target's features: what training draws from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from specdec.drafters.trainable import TrainingBatch
 from specdec.errors import require
 from specdec.hardware import free_bytes
 from specdec.training.ranks import Ranks
@@ -17,7 +19,10 @@ FP8 = torch.float8_e4m3fn
 # What features leave free: on a GPU for the passes, as a share of the card, and on the host for everything else.
 GPU_RESERVE = 0.2
 HOST_RESERVE_BYTES = 2**29
+GROUPS_PER_RESERVE = 16
 EXAMPLES_FOR_SCALES = 64
+
+Key = TypeVar("Key")
 
 
 @dataclass
@@ -29,22 +34,45 @@ class Example:
 
     @classmethod
     def create(cls, prompt: list[int], response: list[int], features: Tensor, fp8: bool) -> "Example":
-        scales = features.new_ones(*features.shape[:2], 1, dtype=torch.float32)
         if fp8:
             scales = features.abs().amax(-1, keepdim=True).float().clamp(min=1e-20) / torch.finfo(FP8).max
             features = (features / scales).to(FP8)
+        else:
+            scales = features.new_ones(*features.shape[:2], 1, dtype=torch.float32)
+            features = features.clone()  # a view would hold on to whole pages
         return cls(np.array(prompt + response), len(prompt), features, scales)
 
-    def place(self, device: torch.device) -> None:
-        """On `device` while that has room, and otherwise on the host."""
-        if device.type == "cuda":
-            reserve = GPU_RESERVE * torch.cuda.get_device_properties(device).total_memory
-            device = device if free_bytes(device) > reserve + self.features.nbytes else CPU
+
+def placed(pairs: Iterable[tuple[Key, Example]], device: torch.device) -> dict[Key, Example]:
+    """With their features on `device` while that has room, and otherwise on the host.
+
+    They go in groups, since measuring the room is slow and a copy to the host waits for all that the GPU has queued.
+    """
+    on_gpu = device.type == "cuda"
+    reserve = GPU_RESERVE * torch.cuda.get_device_properties(device).total_memory if on_gpu else HOST_RESERVE_BYTES
+    examples: dict[Key, Example] = {}
+    for group in in_groups(pairs, reserve / GROUPS_PER_RESERVE):
+        arriving = sum(example.features.nbytes for example in group.values() if example.features.device != device)
+        home = device if on_gpu and free_bytes(device) > reserve + arriving else CPU
         require(
-            device != CPU or free_bytes(CPU) > HOST_RESERVE_BYTES,
+            home != CPU or free_bytes(CPU) > HOST_RESERVE_BYTES + (reserve / GROUPS_PER_RESERVE if on_gpu else 0),
             "Features fill the memory: use train.features=disk or online, train.fp8_features=true, or less data.",
         )
-        self.features, self.scales = self.features.to(device), self.scales.to(device)
+        for example in group.values():
+            example.features = example.features.to(home)
+        examples |= group
+    return examples
+
+
+def in_groups(pairs: Iterable[tuple[Key, Example]], least_bytes: float) -> Iterator[dict[Key, Example]]:
+    group, size = {}, 0
+    for key, example in pairs:
+        group[key], size = example, size + example.features.nbytes
+        if size >= least_bytes:
+            yield group
+            group, size = {}, 0
+    if group:
+        yield group
 
 
 class Examples(ABC):
@@ -63,14 +91,15 @@ class Examples(ABC):
     def load(self, numbers: Sequence[int]) -> Iterable[Example]:
         """The same numbers in the same order give the same bits."""
 
+    def batch(self, numbers: Sequence[int], pack: Callable[[list[Example]], TrainingBatch]) -> TrainingBatch:
+        return pack(list(self.load(numbers)))
+
 
 class HeldExamples(Examples):
     def __init__(self, numbered: Iterable[tuple[int, Example]], vocab_size: int, device: torch.device) -> None:
         super().__init__(vocab_size)
-        self.examples: dict[int, Example] = {}
-        for number, example in numbered:
-            self.examples[number] = example
-            example.place(device)
+        self.examples = placed(numbered, device)
+        for number, example in self.examples.items():
             self.note(number, example.tokens, example.prompt_length)
 
     def load(self, numbers: Sequence[int]) -> list[Example]:

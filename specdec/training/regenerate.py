@@ -1,20 +1,24 @@
 """The target answers the training prompts, and its features are kept as it does."""
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+import logging
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import tee
 from time import perf_counter
 
 from specdec.data.loops import TOKENS_BETWEEN_LOOP_CHECKS, is_loop
 from specdec.data.samples import Sample
-from specdec.engine.engine import Engine
+from specdec.engine.bulk import BulkEngine
 from specdec.engine.recorder import FeatureRecorder
 from specdec.engine.settings import EngineSettings
 from specdec.progress import progress_bar
 from specdec.sampling.params import SamplingParams
 from specdec.targets.frontend import EncodedPrompt
 from specdec.targets.target import Target
-from specdec.training.examples import Example
+from specdec.training.examples import Example, placed
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -44,7 +48,7 @@ def regenerate(
     decoding, so those in `replayed` are decoded again. One that then comes out differently gets no example.
     """
     recorder = FeatureRecorder(feature_layers) if feature_layers else None
-    engine = Engine(target, recorder, settings)
+    engine = BulkEngine(target, recorder, settings)
     running: dict[int, tuple[Sample, list[int], Response | None]] = {}
 
     def requests() -> Iterator[tuple[EncodedPrompt, SamplingParams]]:
@@ -56,27 +60,30 @@ def regenerate(
             else:
                 yield prompt, params.for_request(int(sample.id, 16))
 
-    examples: dict[str, Example] = {}
-    tokens, start, (first, second) = 0, perf_counter(), tee(requests())
-    with progress_bar("Regenerating", total) as advance:
-        for index, output in engine.stream((prompt for prompt, _ in first), (own for _, own in second)):
-            is_page = running[index][0].is_page
-            if output.finish_reason is None:
-                if len(output.token_ids) % TOKENS_BETWEEN_LOOP_CHECKS == 0 and is_loop(output.token_ids, is_page):
-                    engine.abort(output)  # it then comes once more, finished
-                continue
-            sample, prompt_ids, response = running.pop(index)
-            if response is None:
-                reason = "loop" if is_loop(output.token_ids, is_page) else str(output.finish_reason)
-                keep(response := Response(sample.id, sample.name, output.token_ids, output.text, reason))
-            strayed = sample.id in replayed and output.token_ids != response.token_ids
-            if recorder is not None and is_trainable(response) and not strayed:
-                features = recorder.read(output).unflatten(1, (len(feature_layers), -1))
-                examples[sample.id] = Example.create(prompt_ids, response.token_ids, features, fp8)
-                examples[sample.id].place(target.device)
-            tokens += len(response.token_ids)
-            advance(f"{tokens / (perf_counter() - start):,.0f} tokens/s")
-    return examples
+    def examples() -> Generator[tuple[str, Example], None, None]:
+        tokens, start, (first, second), burst = 0, perf_counter(), tee(requests()), engine.burst
+        with progress_bar("Regenerating", total) as advance:
+            for index, output in engine.stream((prompt for prompt, _ in first), (own for _, own in second)):
+                if output.finish_reason is None:
+                    is_due = len(output.token_ids) % TOKENS_BETWEEN_LOOP_CHECKS < burst
+                    if is_due and is_loop(output.token_ids, running[index][0].is_page):
+                        engine.abort(output)  # it then comes once more, finished
+                    continue
+                sample, prompt_ids, response = running.pop(index)
+                if response is None:
+                    reason = "loop" if is_loop(output.token_ids, sample.is_page) else str(output.finish_reason)
+                    keep(response := Response(sample.id, sample.name, output.token_ids, output.text, reason))
+                strayed = sample.id in replayed and output.token_ids != response.token_ids
+                if recorder is not None and is_trainable(response) and not strayed:
+                    features = recorder.read(output).unflatten(1, (len(feature_layers), -1))
+                    yield sample.id, Example.create(prompt_ids, response.token_ids, features, fp8)
+                tokens += len(response.token_ids)
+                advance(f"{tokens / (perf_counter() - start):,.0f} tokens/s")
+        seconds = perf_counter() - start
+        log.info(f"Went through {tokens:,} response tokens in {seconds:.1f} s: {tokens / seconds:,.0f} tokens/s")
+
+    with closing(examples()) as made:  # so that an error takes the progress bar down
+        return placed(made, target.device)
 
 
 def with_response(prompt: EncodedPrompt, response: list[int]) -> EncodedPrompt:

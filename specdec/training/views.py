@@ -1,10 +1,12 @@
 """What one method sees of examples that several share."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
+from specdec.drafters.trainable import TrainingBatch
 from specdec.training.examples import Example, Examples
 
 
@@ -25,13 +27,13 @@ class ExamplesView(Examples):
                 self.note(own, example.tokens, example.prompt_length)
 
     def load(self, numbers: Sequence[int]) -> Iterator[Example]:
-        return map(self.own_layers, self.shared.load([self.numbers[own] for own in numbers]))
+        for example in self.shared.load([self.numbers[own] for own in numbers]):
+            yield replace(example, features=self.own_layers(example.features), scales=self.own_layers(example.scales))
 
-    def own_layers(self, example: Example) -> Example:
-        if self.columns == list(range(example.features.shape[1])):
-            return example
-        features, scales = (
-            torch.stack([part[:, column] for column in self.columns], dim=1)
-            for part in (example.features, example.scales)
-        )
-        return replace(example, features=features, scales=scales)
+    def batch(self, numbers: Sequence[int], pack: Callable[[list[Example]], TrainingBatch]) -> TrainingBatch:
+        """The layers are picked once for the whole batch, and on its device."""
+        batch = self.shared.batch([self.numbers[own] for own in numbers], pack)
+        return replace(batch, features=self.own_layers(batch.features), scales=self.own_layers(batch.scales))
+
+    def own_layers(self, part: Tensor) -> Tensor:
+        return torch.stack([part[:, column] for column in self.columns], dim=1)
