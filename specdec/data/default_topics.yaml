@@ -4,7 +4,7 @@ top_p: 0.95
 
 topics:
   word problem:
-    weight: 11
+    weight: 8
     system: The user sets a short arithmetic word problem with several numbers, which ends in a question.
     openings:
       - $person has $number $things.
@@ -31,7 +31,7 @@ topics:
       - "\nSolve it step by step and write the result in \\boxed{}."
     max_tokens: 110
   symbolic maths:
-    weight: 8
+    weight: 6
     system: The user sets one $maths problem, with its numbers and formulas, and does not solve it.
     openings:
       - "Solve for x: ${small}x"
@@ -56,37 +56,42 @@ topics:
     endings: *working
     max_tokens: 100
   writing code:
-    weight: 11
+    weight: 10
     system: The user gives a precise programming task in $language, about $coding.
     openings:
       - Write a $language function that
       - Write a $language function that takes $argument and
       - Write a Python function that takes $argument and returns
       - Write a function in Python to $verb
+      - Write a Python function `${verb}_$noun` that
       - Write a $language program to $verb
-      - Implement $algorithm in $language
-      - Given $argument,
-      - Create a $language class
-      - How do I $verb $argument in $language
+      - Implement $algorithm in $language, with
+      - In $language, given $argument,
+      - Create a $language class for a $place that
+      - How do I $verb $argument in $language without
       - I need a $language script that
-      - Write an SQL query that
-      - Write a simple web page in HTML
-    until: "\n\n"
-    endings: ["", "", "", " Include an example of its use.", " Explain how it works.", " Add a few tests."]
+      - Using $tool, write code that
+      - Write an SQL query for the database of a $place that
+      - Write a web page in HTML and CSS for a $place, with
+    until: "\n"
+    endings: ["", "", "", " Include an example of its use.", " Explain how it works.", " Add a few tests.",
+      " Give its time complexity."]
     max_tokens: 110
   completing code:
-    weight: 8
-    system: The user gives a Python function's signature and a docstring with examples, about $coding.
+    weight: 13
+    system: The user gives a Python function's signature and a docstring with examples.
     openings:
-      - "Complete this function:\n```python\ndef ${verb}_$noun($parameters):\n    \"\"\""
-      - "Implement the function below.\n\n```python\ndef ${verb}_$noun($parameters):\n    \"\"\" Given"
-      - "Fill in the body so that the examples hold:\n```python\ndef $noun($parameters):\n    \"\"\"\n    Return"
-      - "Finish the following Python code.\n```python\nfrom typing import List\n\n\ndef ${verb}_$noun($parameters):\n    \"\"\""
-      - "Solve this problem in Python:\n```python\ndef $noun($parameters):\n    \"\"\"\n    You are given $argument"
-      - "Write code that does what the docstring says.\n```python\ndef ${verb}_$noun($parameters):\n    \"\"\"Write a function"
+      - "$complete\n```python\ndef ${verb}_$noun($parameters):\n    \"\"\""
+      - "$complete\n\n```python\ndef ${verb}_$noun($parameters):\n    \"\"\" Given"
+      - "$complete\n```python\n\ndef $noun($parameters):\n    \"\"\"\n    $docstring"
+      - "$complete\n```python\n\ndef ${verb}_$noun($parameters):\n    \"\"\"$docstring"
+      - "$complete\n```python\ndef is_$quality($parameters):\n    \"\"\"\n    $docstring"
+      - "$complete\n```python\ndef ${quality}_$noun($parameters):\n    \"\"\"$docstring"
+      - "$complete\n```python\nfrom typing import List\n\n\ndef ${verb}_$noun($typed) -> $result:\n    \"\"\" $docstring"
+      - "$complete\n```python\ndef ${quality}_$noun($typed) -> $result:\n    \"\"\"\n    $docstring"
     until: '"""'
-    endings: ["\n```"]
-    max_tokens: 180
+    endings: ["\n```", "\n\n```"]
+    max_tokens: 250
   reading code:
     weight: 5
     system: The user shows a short piece of $language code about $coding.
@@ -96,39 +101,41 @@ topics:
       - "Here is my $language function to $verb $argument. Why is its result wrong?\n```$language"
       - "Make this code faster and easier to read:\n```$language"
       - "Write unit tests for this function:\n```python\ndef ${verb}_$noun("
-      - "Translate this into $language:\n```python\ndef ${verb}_$noun("
+      - "Translate this into $other_language:\n```python\ndef ${verb}_$noun("
       - "What is the time complexity of this function?\n```python\ndef ${verb}_"
     until: "```"
-    max_tokens: 220
+    max_tokens: 300
   science:
-    weight: 9
+    weight: 8
     system: The user is a student who asks one question about $science.
     openings:
-      - Explain how
+      - Explain, for a course on $science, how
       - In $science, what is the difference between
       - In $science, why
-      - Describe the process of
+      - From $science, describe the process of
       - What are the main principles of $science
       - Explain $science to
       - How does $science
       - What role does $science play in
       - Design an experiment in $science to
       - "A question on $science: calculate the"
-      - List five
-      - What would happen if
+      - List five facts from $science about
+      - Thinking of $science, what would happen if
+      - How can $science help to
     until: "\n"
     max_tokens: 90
   humanities:
-    weight: 9
+    weight: 8
     system: The user asks one thoughtful question about $humanity.
     openings:
-      - Compare and contrast
+      - In $humanity, compare and contrast
       - Discuss the influence of $humanity on
       - What were the main causes of
+      - How has $humanity shaped life in $country
       - In $humanity, what is
-      - Who was
+      - In the study of $humanity, who
       - Give an overview of $humanity, including
-      - What are the arguments for and against
+      - On $subject, give the arguments for and against the view that
       - How did $humanity
       - Write a short essay on $humanity that
       - Create a lesson plan on $humanity for
@@ -139,13 +146,15 @@ topics:
     weight: 8
     system: The user asks for a piece of creative writing, in one or two sentences.
     openings:
-      - Write a $piece about
+      - Write a $piece set in $setting, where
       - Write a $tone $piece about $subject
       - Compose a $piece in which a $role
       - Write a $piece about a $role who
-      - Describe a $place
+      - Describe $setting
       - Can you write a $tone $piece for
-      - Invent a character who
+      - Invent a character from $setting who
+      - Write a long, $tone article about $subject that
+      - Write a travel guide to $country that
       - Write a $tone blog post about $subject
     until: "\n"
     max_tokens: 90
@@ -163,17 +172,20 @@ topics:
     until: "\n"
     max_tokens: 90
   role play:
-    weight: 5
+    weight: 6
     system: The user gives the assistant a role to play, and then asks it something.
     openings:
-      - Pretend you are a $role.
-      - Act as a $role. I
+      - Pretend you are a $role in $setting. How
+      - Act as a $role. I need your help with $subject. My
       - You are a $tone $role. Tell me
       - Imagine you are a $role, and explain $subject
       - Let's play a game. You are a $role and I am
-      - Speak as a famous figure from $humanity
+      - Answer as $figure would. What
+      - You are $figure. Stay in character, and tell me
+      - Take the role of a $role from $country. Your task is to
+      - I want you to be my $role. I will
     until: "\n"
-    max_tokens: 100
+    max_tokens: 120
   reasoning:
     weight: 5
     system: The user sets a short logic puzzle, which ends in a question.
@@ -186,7 +198,11 @@ topics:
       - "What comes next in the sequence $small, $number,"
       - "Which one does not belong: $things,"
       - $person says that $friend
-      - Suppose that a $role
+      - "Solve this puzzle. A $role has $small"
+      - "Use common sense. If $person leaves the $things in a $vehicle and"
+      - $person is the parent of $friend.
+      - In a race, $person finishes before $friend
+      - "Is this argument valid: every $role is"
     until: "?"
     endings: ["", " Explain your reasoning.", " Think it through step by step."]
     max_tokens: 110
@@ -194,7 +210,7 @@ topics:
     weight: 2
     system: The user asks an exam question with the options A, B, C and D.
     openings:
-      - "Choose the right answer.\n\nQuestion: In $science, which of the following"
+      - "Choose the right answer and say why.\n\nQuestion: In $science, which of the following"
       - "Choose the right answer.\n\nQuestion: In $humanity, which of the following"
     endings: ["", "\nExplain your choice."]
     max_tokens: 130
@@ -216,8 +232,42 @@ topics:
       - "Translate this into $tongue:\n\n$start"
       - "List the key points of this text on $science:\n\n$start"
       - "Turn these facts about $humanity into a table:\n\n$start"
-    until: "\n\n"
-    max_tokens: 200
+    until: "\n"
+    max_tokens: 220
+  one sentence:
+    weight: 3
+    system: The user gives a sentence about $subject.
+    openings:
+      - "Translate into $tongue: $start"
+      - "How do you say this in $tongue?\n\nI"
+      - "Say this in three other ways: $start"
+      - "Make this sentence more $tone: $start"
+      - "Fix the spelling and grammar: me and $person"
+      - "Continue this $passage about $subject: $start"
+    until: "."
+    max_tokens: 70
+  records:
+    weight: 3
+    system: The user pastes a few lines of data about a $place.
+    openings:
+      - "Convert this to $format:\n```csv\nname,age,city\n$person,$number,"
+      - "Which row has the highest value? Then give the total.\n```csv\nitem,quantity,price\n$things,$number,"
+      - "Describe this record in plain words:\n```json\n{\n  \"name\": \"$person\",\n  \"job\": \"$role\","
+      - "Rewrite this as $format:\n```json\n{\"type\": \"$place\", \"country\": \"$country\","
+    until: "```"
+    max_tokens: 140
+  structured answer:
+    weight: 3
+    system: The user asks for data, in one sentence.
+    openings:
+      - Give me $format that lists $small
+      - Create $format for a $place, with the fields
+      - Make a table about $science that compares
+      - Make a table about $subject with the columns
+      - Write a numbered list of steps to
+      - Rank $small ideas for $subject by
+    until: "\n"
+    max_tokens: 80
   passage, then task:
     weight: 4
     system: The user pastes a $passage.
@@ -233,6 +283,7 @@ topics:
       - "\n\nReturn a JSON object with its title, topic, keywords and a short summary."
       - "\n\nWrite three questions about this text, and answer them."
       - "\n\nRewrite this so that a child can understand it."
+      - "\n\nExtract every name, place, date and number from it, as $format."
       - "\n\nWrite a $tone reply."
       - "\n\nClassify this text as news, opinion, science or personal, and give your reasons."
     max_tokens: 400
@@ -253,6 +304,7 @@ words:
     linear algebra, sequences and series, inequalities, fractions, logarithms, complex numbers, polynomials]
   language: [Python, Python, Python, Python, Python, Python, JavaScript, JavaScript, Java, C++, C, Go, Rust,
     TypeScript, C#, Bash]
+  other_language: [JavaScript, Java, C++, C, Go, Rust, TypeScript, C#, Ruby, PHP, Kotlin, Swift]
   coding: [strings, lists, dictionaries, sorting, searching, recursion, dynamic programming, prime numbers, digits,
     matrices, binary trees, graphs, files, dates, regular expressions, parsing, bit operations, geometry, statistics,
     stacks and queues, sets, web requests, error handling, data frames, games, number bases, brackets, ciphers]
@@ -264,33 +316,76 @@ words:
     a dictionary, a matrix, a list of floats, a sorted array, two integers, a list of tuples, a binary string, a date,
     a nested list, a file name, a binary tree, a list of intervals, a string of brackets]
   verb: [count, find, sort, remove, check, sum, merge, reverse, filter, convert, split, compare, replace, get, parse,
-    group, calculate, extract, rotate, encode, generate, validate]
+    group, calculate, extract, rotate, encode, generate, validate, decode, normalize, flatten, match, select, double,
+    make, pick, max, min, next, order, shift, strip, total]
   noun: [vowels, digits, primes, duplicates, words, pairs, even_numbers, odd_elements, palindromes, largest, smallest,
-    substrings, factors, median, average, prefixes, brackets, letters, intervals, squares, unique, common_items,
-    binary, differences, positives, triples, longest_run, frequency, area, sequence, closest, divisors, spaces, scores]
+    substrings, factors, median, average, prefixes, brackets, letters, intervals, squares, unique, common_items, binary,
+    differences, positives, triples, longest_run, frequency, area, sequence, closest, divisors, spaces, scores,
+    multiples, negatives, zeros, consonants, characters, sentences, names, grades, prices, dates, rows, cells, paths,
+    neighbors, runs, peaks, suffixes, anagrams, fractions, powers, bits, keys, indices, elements, numbers, string,
+    product, distance]
   parameters: ["numbers: List[int]", "text: str", "n: int", "words: List[str]", "values: List[float], limit: float",
     "a: int, b: int", "s", "lst", "n", "arr, k", "a, b", "items: list", "s: str, t: str", "x"]
   science: [mechanics, thermodynamics, electricity, optics, quantum physics, relativity, astronomy, organic chemistry,
     chemical reactions, the periodic table, genetics, evolution, cell biology, ecology, the immune system, nutrition,
     neuroscience, medicine, geology, climate science, oceanography, machine learning, computer networks, databases,
-    cryptography, operating systems, civil engineering, renewable energy, robotics, statistics, botany, space flight]
+    cryptography, operating systems, civil engineering, renewable energy, robotics, statistics, botany, space flight,
+    fluid dynamics, acoustics, magnetism, particle physics, biochemistry, microbiology, anatomy, pharmacology,
+    epidemiology, zoology, plate tectonics, meteorology, materials science, electronics, bridge design, neural networks,
+    algorithms, cybersecurity, cloud computing, agriculture, photosynthesis, acids and bases, nuclear energy,
+    data science]
   humanity: [ancient Rome, ancient Greece, ancient Egypt, imperial China, the Middle Ages, the Renaissance, ethics,
     the French Revolution, the Industrial Revolution, the Cold War, the Second World War, African history, logic,
     American history, political philosophy, world religions, mythology, economics, monetary policy, law, psychology,
     sociology, linguistics, English literature, poetry, modern art, architecture, music history, film, education,
-    geography, international trade, democracy, the media]
+    geography, international trade, democracy, the media, the Ottoman Empire, the Mongol Empire, Japanese history,
+    Indian history, the Maya, the Vikings, colonialism, the First World War, the Enlightenment,
+    the civil rights movement, existentialism, Stoicism, Shakespeare's plays, the novel, theater, anthropology,
+    inflation, taxation, market competition, business ethics, human rights, diplomacy, urban planning, migration]
   subject: [travel, cooking, gardening, fitness, sleep, personal finance, remote work, job interviews, friendship,
     parenting, pets, football, music, photography, video games, social media, artificial intelligence, electric cars,
     climate change, the ocean, space, city life, a festival, healthy eating, learning a language, history, marketing,
     customer service, online privacy, housing, public transport, the stock market, a new product, a local election,
-    wildlife, fashion, mental health, university life, volunteering, the weather, teamwork, small businesses]
+    wildlife, fashion, mental health, university life, volunteering, the weather, teamwork, small businesses, hiking,
+    chess, coffee, baking, movies, books, weddings, moving house, retirement, home repair, cycling, basketball, yoga,
+    smartphones, recycling, farming, museums, childhood, leadership, negotiation, public speaking, time management,
+    exams, insurance, start-ups, advertising, tourism, vaccines, air pollution, a storm, a concert, a court case,
+    a scientific discovery, loneliness, courage]
   piece: [short story, short story, poem, sonnet, song, dialogue, fairy tale, speech, diary entry, letter, film scene,
-    mystery story, science fiction story, limerick, fable, monologue, descriptive paragraph]
+    mystery story, science fiction story, limerick, fable, monologue, descriptive paragraph, ballad, ghost story,
+    adventure story, love story, toast, podcast script, opening chapter, myth, review]
   tone: [formal, friendly, funny, persuasive, dramatic, cheerful, serious, concise, polite, vivid, professional]
   role: [teacher, doctor, detective, pirate, chef, lawyer, software engineer, tour guide, robot, wizard, scientist,
-    journalist, farmer, coach, historian, nurse, pilot, salesperson, poet, king, student, manager, time traveler]
+    journalist, farmer, coach, historian, nurse, pilot, salesperson, poet, king, student, manager, time traveler,
+    therapist, interviewer, translator, tutor, astronaut, architect, mechanic, librarian, comedian, sports commentator,
+    financial adviser, film critic, sailor, knight, dragon, spy, painter, musician, judge, dietitian, shopkeeper,
+    philosopher]
   document: [cover letter, business plan, product description, press release, project proposal, meeting agenda,
     job posting, marketing plan, progress report, letter of apology, newsletter, presentation, policy, user guide]
   passage: [news article, report, paragraph, story, customer review, blog post, message, company announcement]
   start: [The, The, In, Last year, A new, Many, When, On Monday, According to, Researchers, Our, After, For]
-  tongue: [French, Spanish, German, Italian, Portuguese]
+  tongue: [French, Spanish, German, Italian, Portuguese, Dutch, Chinese]
+  setting: [a medieval village, a space station, a desert town, a rainy city, an old lighthouse, a mountain inn,
+    a night market, an enchanted forest, a ship at sea, the far future, a quiet suburb, a ruined castle, an island,
+    a frozen planet, the Wild West, a busy airport, an underwater city, a boarding school, a jungle camp,
+    Victorian London]
+  country: [Japan, Italy, Brazil, Kenya, Canada, India, France, Mexico, Egypt, Australia, Norway, Peru, Thailand, Spain,
+    Greece, Morocco, Vietnam, Ireland, Turkey, New Zealand, Germany, China, the United States, Iceland]
+  figure: [Socrates, Cleopatra, Albert Einstein, Marie Curie, Sherlock Holmes, William Shakespeare, Leonardo da Vinci,
+    Napoleon, Jane Austen, Abraham Lincoln, Charles Darwin, Ada Lovelace, Confucius, Robin Hood, an old oak,
+    a house cat, an alien, Santa Claus]
+  format: [JSON, JSON, a JSON object, a Markdown table, CSV, YAML, XML, a bulleted list]
+  tool: [pandas, NumPy, Flask, React, matplotlib, PyTorch, scikit-learn, Node.js, regular expressions, asyncio, SQLite,
+    Docker]
+  quality: [even, odd, prime, sorted, valid, balanced, unique, longest, shortest, largest, smallest, positive, equal,
+    nested, increasing, common, missing, special, square, repeated, first, last, nearest, reversed]
+  result: [int, int, bool, str, float, list, "List[int]", "List[str]"]
+  docstring: [Given, Return, Return the, Return True if, Check whether, You are given, Write a function that,
+    Create a function that, This function takes, Your task is to, Find the, Compute, For each, The input is,
+    Implement a function that, Takes]
+  typed: ["numbers: List[int]", "text: str", "n: int", "words: List[str]", "values: List[float]", "a: int, b: int",
+    "s: str, k: int", "grid: List[List[int]]", "x: float", "items: list, target: int"]
+  complete: ["Complete this function:", "Implement the function below.", "Fill in the body so that the examples hold:",
+    "Finish the following Python code.", "Solve this problem in Python:", "Write code that does what the docstring says.",
+    "Write the missing code. It has to pass the tests:", "Give a correct solution to this exercise:",
+    "Please write out the whole function, and explain it briefly:", "Here is a coding problem. Write a solution:"]

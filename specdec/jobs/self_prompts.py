@@ -5,15 +5,17 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from itertools import tee
+from itertools import islice, tee
 from math import ceil
 from pathlib import Path
 from random import Random
 from time import perf_counter
 from typing import Any
 
-from specdec.data.samples import digest, group_of
+from specdec.data.filters import WORD, SeenPrompts, is_garbled
+from specdec.data.samples import digest
 from specdec.data.topics import DEFAULT_TOPICS, Steering, read_topics
 from specdec.data.user_turn import UserTurn
 from specdec.engine.bulk import BulkEngine
@@ -35,6 +37,7 @@ FORMAT_VERSION = 1
 DEFAULT_COUNT = {"cpu": 500, "cuda": 20_000}
 MOST_DROPPED_IN_A_ROW = 200
 MOST_TRIES_PER_PROMPT = 5
+TOKENIZED_AT_ONCE = 512
 
 
 def self_file(settings: Settings) -> Path:
@@ -49,8 +52,8 @@ class PromptFile:
         self.path, self.made_with = path, made_with
         self.record = path.with_name(f"{path.name}.settings")
         self.count: int | None = None  # that it is meant to reach
-        self.groups: set[str] = set()
-        self.tries = self.size = 0  # the size is in bytes, of the rows that are kept
+        self.seen = SeenPrompts()
+        self.rows = self.tries = self.size = 0  # the size is in bytes, of the rows that were read
         if not path.exists():
             return
         difference: str | None = f"settings that {self.record.name} no longer holds"
@@ -67,13 +70,13 @@ class PromptFile:
             try:
                 if line.strip():
                     self.note(json.loads(line))
-            except (ValueError, TypeError, LookupError):
+            except (ValueError, TypeError, LookupError, AttributeError):
                 raise SpecdecError(f"{self.path}:{number} is damaged: delete that line, or the file.") from None
             self.size += len(line)
 
     def note(self, row: dict[str, Any]) -> None:
-        self.groups.add(group_of(row["prompt"]))
-        self.tries = max(self.tries, row["try"] + 1)
+        self.seen.add(row["prompt"])
+        self.rows, self.tries = self.rows + 1, max(self.tries, row["try"] + 1)
 
     def begin(self, count: int) -> None:
         """Drops half a line that a kill left, or the rows of other settings."""
@@ -85,10 +88,16 @@ class PromptFile:
             with self.path.open("ab") as file:
                 file.truncate(self.size)
 
-    def append(self, row: dict[str, Any]) -> None:
+    @contextmanager
+    def appending(self) -> Iterator[Callable[[dict[str, Any]], None]]:
+        """Yields `append(row)`. A kill loses the few rows in the buffer, which are made again."""
         with writing(self.path), self.path.open("a") as file:
-            file.write(f"{json.dumps(row)}\n")
-        self.note(row)
+
+            def append(row: dict[str, Any]) -> None:
+                file.write(f"{json.dumps(row)}\n")
+                self.note(row)
+
+            yield append
 
 
 class SelfPrompts:
@@ -101,11 +110,16 @@ class SelfPrompts:
         data = settings.data
         self.settings, self.frontend, self.limit, self.path = settings, frontend, context_limit, self_file(settings)
         require(self.path.suffix == ".jsonl", f"data.self_file is {self.path}: give a name that ends in .jsonl.")
+        config = frontend.config
+        require(
+            not config.image_family or config.image_family.processor_is_optional,
+            f"{config.name} is made for images, and cannot write its own: give data.path= a folder of PDFs or images.",
+        )
         self.turn = UserTurn(frontend, data.chat_template_kwargs)
         self.topics = read_topics(data.topics or DEFAULT_TOPICS)
         self.params = {name: self.sampling_params(name) for name in self.topics.topics}
         self.frame = self.length_of("?")  # the tokens that the template puts around a prompt
-        lengths = [(len(self.begun(steering)), steering) for steering in self.topics.longest()]
+        lengths = list(zip(map(len, self.begun(self.topics.longest())), self.topics.longest(), strict=True))
         for length, steering in lengths:
             fault = f"The topic {steering.topic} begins with {length} tokens, and the context is {context_limit}"
             require(length < context_limit, f"{fault}: raise engine.max_len, or shorten it.")
@@ -122,7 +136,8 @@ class SelfPrompts:
         """Stop strings cost the host a decoding for each token, so `until` stops the engine only as one token."""
         topic, ids = self.topics.topics[name], self.turn.end_ids
         if topic.until:
-            spellings = (self.frontend.tokenize(space + topic.until, add_special_tokens=False) for space in ("", " "))
+            texts = (before + topic.until for before in ("", " ", ".", ")"))  # a token may hold what comes before it
+            spellings = (self.frontend.tokenize(text, add_special_tokens=False) for text in texts)
             ids = ids + [tokens[0] for tokens in spellings if len(tokens) == 1]
         return SamplingParams(
             topic.max_tokens,
@@ -133,8 +148,10 @@ class SelfPrompts:
             stop_token_ids=ids,
         )
 
-    def begun(self, steering: Steering) -> list[int]:
-        return self.frontend.tokenize(self.turn.begun(steering.system, steering.opening), add_special_tokens=False)
+    def begun(self, steerings: Iterator[Steering]) -> Iterator[list[int]]:
+        """The tokens from which the target goes on. A tokenizer spreads a batch over the host's cores."""
+        while texts := [self.turn.begun(each.system, each.opening) for each in islice(steerings, TOKENIZED_AT_ONCE)]:
+            yield from self.frontend.tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
 
     def length_of(self, prompt: str) -> int:
         variables = self.settings.data.chat_template_kwargs
@@ -143,9 +160,9 @@ class SelfPrompts:
     def complete(self, load_target: Callable[[], Target]) -> None:
         """Writes what the file lacks. The weights load only if it lacks something."""
         file = self.stored()
-        if len(file.groups) < max(self.count, file.count or 0):
+        if file.rows < max(self.count, file.count or 0):
             file.begin(self.count)
-        if (missing := self.count - len(file.groups)) > 0:
+        if (missing := self.count - file.rows) > 0:
             batch = min(self.settings.regenerate.max_batch, missing)
             plain = replace(self.settings.engine, draft="chain", tree_nodes=None, hint_tokens=None)
             self.write(file, BulkEngine(load_target(), None, replace(plain, max_batch=batch, max_len=self.max_len)))
@@ -154,20 +171,20 @@ class SelfPrompts:
     def write(self, file: PromptFile, engine: Engine) -> None:
         tally: Counter[str] = Counter()
         in_a_row, tokens, start = 0, 0, perf_counter()
-        with progress_bar("Writing prompts", self.count, len(file.groups)) as advance:
+        with file.appending() as append, progress_bar("Writing prompts", self.count, file.rows) as advance:
             for number, steering, output in self.tries(engine, file):
-                prompt, verdict = self.judged(steering, output, file.groups)
+                prompt, verdict = self.judged(steering, output, file.seen)
                 tally[verdict] += 1
                 in_a_row, tokens = 0 if verdict == "kept" else in_a_row + 1, tokens + len(output.token_ids)
                 if verdict == "kept":
-                    file.append({"prompt": prompt, "topic": steering.topic, "try": number})
+                    append({"prompt": prompt, "topic": steering.topic, "try": number})
                     advance(f"{tokens / (perf_counter() - start):,.0f} tokens/s")
-                if len(file.groups) == self.count:
+                if file.rows == self.count:
                     break
                 most = MOST_TRIES_PER_PROMPT * self.count + MOST_DROPPED_IN_A_ROW
                 if in_a_row == MOST_DROPPED_IN_A_ROW or number >= most:
                     raise SpecdecError(
-                        f"The target wrote only {len(file.groups)} of {self.count} prompts in {number + 1} tries "
+                        f"The target wrote only {file.rows} of {self.count} prompts in {number + 1} tries "
                         f"({dropped(tally)}): lower data.self_prompts, or give other data.topics or data.path."
                     )
         seconds = perf_counter() - start
@@ -179,8 +196,8 @@ class SelfPrompts:
         """In order, and in rounds of as many as should be enough, so that little is decoded in vain at the end."""
         first = file.tries
         while True:
-            per_prompt = min(MOST_TRIES_PER_PROMPT, (first + 1) / (len(file.groups) + 1))
-            numbers = range(first, first + ceil(1.1 * per_prompt * (self.count - len(file.groups))) + 4)
+            per_prompt = min(MOST_TRIES_PER_PROMPT, (first + 1) / (file.rows + 1))
+            numbers = range(first, first + ceil(1.1 * per_prompt * (self.count - file.rows)) + 4)
             yield from self.decoded(engine, numbers)
             first = numbers.stop
 
@@ -188,7 +205,7 @@ class SelfPrompts:
         seed = self.settings.data.self_seed
         drawn = tee(((number, self.topics.draw(Random(f"{seed} {number}"))) for number in numbers), 3)
         # The longest opening in letters need not be the longest in tokens. One that leaves no room ends as cut off.
-        prompts = (self.begun(steering)[: self.max_len - 1] for _, steering in drawn[0])
+        prompts = (ids[: self.max_len - 1] for ids in self.begun(steering for _, steering in drawn[0]))
         params = (self.params[steering.topic].for_request(number) for number, steering in drawn[1])
         finished: dict[int, Output] = {}
         due = 0
@@ -199,17 +216,19 @@ class SelfPrompts:
                     yield *next(drawn[2]), finished.pop(due)
                     due += 1
 
-    def judged(self, steering: Steering, output: Output, groups: set[str]) -> tuple[str, str]:
+    def judged(self, steering: Steering, output: Output, seen: SeenPrompts) -> tuple[str, str]:
         """The prompt, and `kept` or why it is dropped."""
         own, end, _ = output.text.partition(steering.until) if steering.until else (output.text, "", "")
         prompt = ((steering.opening + own + end).rstrip() + steering.ending).strip()
-        if not own.strip():
-            return prompt, "empty"
+        if not WORD.search(own) or is_garbled(own):
+            return prompt, "junk"
+        # A line that ends in a colon announces more.
+        is_unfinished = (own + end).rstrip().endswith(":") if end else output.finish_reason != "stop"
         may_not_fit = self.frame + len(prompt.encode()) >= self.limit
-        if (output.finish_reason != "stop" and not end) or (may_not_fit and self.length_of(prompt) >= self.limit):
+        if is_unfinished or (may_not_fit and self.length_of(prompt) >= self.limit):
             return prompt, "cut off"
-        return prompt, "duplicate" if group_of(prompt) in groups else "kept"
+        return prompt, "duplicate" if prompt in seen else "kept"
 
 
 def dropped(tally: Counter[str]) -> str:
-    return f"dropped {tally['duplicate']} duplicates, {tally['cut off']} cut off and {tally['empty']} empty"
+    return f"dropped {tally['duplicate']} duplicates, {tally['cut off']} cut off and {tally['junk']} empty or garbled"

@@ -10,8 +10,9 @@ from unittest.mock import patch
 import pytest
 from composing import settings_given
 from tiny import save_target
+from tiny_vision import save_image_target
 
-from specdec.data.samples import group_of
+from specdec.data.filters import SeenPrompts
 from specdec.errors import SpecdecError
 from specdec.jobs import job as job_module
 from specdec.jobs.job import Job
@@ -92,16 +93,16 @@ def test_the_prompts_are_steered_and_seeded(job_of):
 
 
 def test_a_killed_run_goes_on_to_the_same_file(job_of):
-    whole, append = ids(job_of(*SELF, "out=whole").samples), PromptFile.append
+    whole, note = ids(job_of(*SELF, "out=whole").samples), PromptFile.note
 
     def dying(file, row):
-        if len(file.groups) == 5:
-            FILE.write_bytes(FILE.read_bytes() + b'{"prompt": "ha')
+        if file.rows == 5:
             raise KeyboardInterrupt
-        append(file, row)
+        note(file, row)
 
-    with patch.object(PromptFile, "append", dying), pytest.raises(KeyboardInterrupt):
+    with patch.object(PromptFile, "note", dying), pytest.raises(KeyboardInterrupt):
         ids(job_of(*SELF).samples)
+    FILE.write_bytes(FILE.read_bytes()[:-9])  # a kill can leave half a line
     assert ids(job_of(*SELF[:2]).samples) == whole
     assert FILE.read_bytes() == Path("whole", FILE.name).read_bytes()
     assert ids(job_of(*SELF, "data.self_prompts=8").samples) == whole[:8]
@@ -122,8 +123,10 @@ def test_prompts_of_other_settings_are_replaced_only_on_request(job_of):
         (" two", "stop", None, ("Add two!", "kept")),
         (" two? It is", "length", "?", ("Add two?!", "kept")),
         (" two and", "length", "?", ("Add two and!", "cut off")),
-        (" two" * 200, "stop", None, ("Add" + " two" * 200 + "!", "cut off")),  # it would not fit the context
-        (" \n", "stop", None, ("Add!", "empty")),
+        (" these:\n1", "stop", "\n", ("Add these:!", "cut off")),
+        (" " + "two" * 300, "stop", None, ("Add " + "two" * 300 + "!", "cut off")),  # it would not fit the context
+        (" ...\n", "stop", None, ("Add ...!", "junk")),
+        (" two" * 9, "stop", None, ("Add" + " two" * 9 + "!", "junk")),
         ("  ONE", "stop", None, ("Add  ONE!", "duplicate")),
     ],
 )
@@ -131,12 +134,13 @@ def test_what_is_dropped(job_of, text, reason, until, verdict):
     prompts = job_of(*SELF).self_prompts
     steering = replace(next(prompts.topics.longest()), opening="Add", ending="!", until=until)
     output = SimpleNamespace(text=text, finish_reason=reason)
-    assert prompts.judged(steering, output, {group_of("add one!")}) == verdict
+    (seen := SeenPrompts()).add("add one")
+    assert prompts.judged(steering, output, seen) == verdict
 
 
 def test_a_target_that_repeats_itself_is_stopped(job_of):
     Path("topics.yaml").write_text("{temperature: 0.000001, topics: {one: {max_tokens: 1}}}")
-    with pytest.raises(SpecdecError, match=r"wrote only 0 of 12 prompts in 200 tries \(dropped 0 duplicates, 200 cut"):
+    with pytest.raises(SpecdecError, match=r"wrote only 0 of 12 prompts in 200 tries \(dropped 0 duplicates"):
         ids(job_of(*SELF).samples)
 
 
@@ -162,6 +166,11 @@ def test_a_target_that_repeats_itself_is_stopped(job_of):
 def test_faults_are_found_before_the_weights_load(common, command_line, loads, keys, fault):
     status, _, log = command_line([], ["train.steps=1", "wandb.mode=disabled"])("train", *common, *keys)
     assert status != 0 and fault in log and not loads.called
+
+
+def test_a_target_for_images_is_refused(job_of, tmp_path):
+    with pytest.raises(SpecdecError, match="is made for images"):
+        job_of(*SELF, f"target.path={save_image_target(tmp_path / 'pages')}")
 
 
 @pytest.mark.parametrize("weights", [(1, 1), (0.9, 0.1), (1, 3), None])
