@@ -1,6 +1,7 @@
 """Which of the prompts that a target writes are worth keeping. Each check takes time in proportion to one prompt."""
 
 import re
+from collections.abc import Iterable
 
 WORD = re.compile(r"\w+")
 LEAST_WORDS_TO_VARY = 12  # in a shorter prompt, one other word makes another request
@@ -10,8 +11,8 @@ RUN_LENGTH, LEAST_SHARE_OF_NEW_RUNS = 4, 0.5
 class SeenPrompts:
     """Finds a prompt with the words of an earlier one, in any order and case. A long one may differ in one word."""
 
-    def __init__(self) -> None:
-        self.keys: set[int] = set()
+    def __init__(self, prompts: Iterable[str]) -> None:
+        self.keys = {key for prompt in prompts for key in keys_of(prompt)}
 
     def add(self, prompt: str) -> None:
         self.keys |= keys_of(prompt)

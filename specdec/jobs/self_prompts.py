@@ -1,6 +1,5 @@
 """data=self: the target writes its own prompts, sampled from the start of a user's turn as in Magpie."""
 
-import gc
 import json
 import logging
 from collections import Counter
@@ -22,6 +21,7 @@ from specdec.engine.bulk import BulkEngine
 from specdec.engine.engine import Engine
 from specdec.engine.output import Output
 from specdec.errors import SpecdecError, require
+from specdec.hardware import release_memory
 from specdec.jobs.settings import Settings
 from specdec.progress import progress_bar
 from specdec.sampling.params import SamplingParams
@@ -52,8 +52,8 @@ class PromptFile:
         self.path, self.made_with = path, made_with
         self.record = path.with_name(f"{path.name}.settings")
         self.count: int | None = None  # that it is meant to reach
-        self.seen = SeenPrompts()
-        self.rows = self.tries = self.size = 0  # the size is in bytes, of the rows that were read
+        self.prompts: list[str] = []
+        self.tries = self.size = 0  # the size is in bytes, of the rows that were read
         if not path.exists():
             return
         difference: str | None = f"settings that {self.record.name} no longer holds"
@@ -75,8 +75,12 @@ class PromptFile:
             self.size += len(line)
 
     def note(self, row: dict[str, Any]) -> None:
-        self.seen.add(row["prompt"])
-        self.rows, self.tries = self.rows + 1, max(self.tries, row["try"] + 1)
+        self.prompts.append(row["prompt"].strip())
+        self.tries = max(self.tries, row["try"] + 1)
+
+    @property
+    def rows(self) -> int:
+        return len(self.prompts)
 
     def begin(self, count: int) -> None:
         """Drops half a line that a kill left, or the rows of other settings."""
@@ -165,18 +169,20 @@ class SelfPrompts:
         if (missing := self.count - file.rows) > 0:
             batch = min(self.settings.regenerate.max_batch, missing)
             plain = replace(self.settings.engine, draft="chain", tree_nodes=None, hint_tokens=None)
-            self.write(file, BulkEngine(load_target(), None, replace(plain, max_batch=batch, max_len=self.max_len)))
-            gc.collect()  # the next engine sizes its cache by the memory that is free
+            target = load_target()
+            self.write(file, BulkEngine(target, None, replace(plain, max_batch=batch, max_len=self.max_len)))
+            release_memory(target.device)  # the next engine sizes its cache by the memory that is free
 
     def write(self, file: PromptFile, engine: Engine) -> None:
-        tally: Counter[str] = Counter()
+        tally, seen = Counter[str](), SeenPrompts(file.prompts)
         in_a_row, tokens, start = 0, 0, perf_counter()
         with file.appending() as append, progress_bar("Writing prompts", self.count, file.rows) as advance:
             for number, steering, output in self.tries(engine, file):
-                prompt, verdict = self.judged(steering, output, file.seen)
+                prompt, verdict = self.judged(steering, output, seen)
                 tally[verdict] += 1
                 in_a_row, tokens = 0 if verdict == "kept" else in_a_row + 1, tokens + len(output.token_ids)
                 if verdict == "kept":
+                    seen.add(prompt)
                     append({"prompt": prompt, "topic": steering.topic, "try": number})
                     advance(f"{tokens / (perf_counter() - start):,.0f} tokens/s")
                 if file.rows == self.count:

@@ -18,8 +18,7 @@ LONG = "Anna has 12 apples and gives 5 of them to her brother. How many are left
     ],
 )
 def test_near_duplicates(prompt, is_seen):
-    seen = SeenPrompts()
-    seen.add(SHORT)
+    seen = SeenPrompts([SHORT])
     seen.add(LONG)
     assert (prompt in seen) == is_seen
 

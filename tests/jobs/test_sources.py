@@ -88,7 +88,7 @@ def test_the_prompts_are_steered_and_seeded(job_of):
     assert len({sample.group for sample in samples}) == 12 and {row["topic"] for row in rows} == {"sums", "free"}
     for row in rows:
         assert (row["prompt"].startswith("Add ") and row["prompt"].endswith(" Why?")) == (row["topic"] == "sums")
-    assert ids(job_of(*SELF, "out=again", "regenerate.max_batch=3").samples) == ids(samples)
+    assert ids(job_of(*SELF, "out=again", "regenerate.max_batch=7").samples) == ids(samples)
     assert ids(job_of(*SELF, "out=other", "data.self_seed=1").samples) != ids(samples)
 
 
@@ -134,8 +134,7 @@ def test_what_is_dropped(job_of, text, reason, until, verdict):
     prompts = job_of(*SELF).self_prompts
     steering = replace(next(prompts.topics.longest()), opening="Add", ending="!", until=until)
     output = SimpleNamespace(text=text, finish_reason=reason)
-    (seen := SeenPrompts()).add("add one")
-    assert prompts.judged(steering, output, seen) == verdict
+    assert prompts.judged(steering, output, SeenPrompts(["add one"])) == verdict
 
 
 def test_a_target_that_repeats_itself_is_stopped(job_of):
