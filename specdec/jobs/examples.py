@@ -100,8 +100,8 @@ def regeneration_engine(job: TrainingJob, batch: int) -> EngineSettings:
     # max_len does not size this cache, so a bound will do, and that takes no tokenizing.
     bound = min(job.context_limit, max(job.lengths.at_most[sample.id] for sample in samples) + max_tokens)
     mean = fmean(job.lengths.longest([sample]) for sample in samples[:: len(samples) // LARGE_BATCH])
-    sizes = {"max_batch": batch, "max_len": bound, "mean_len": round(mean) + max_tokens}
-    return BulkSettings(**asdict(job.settings.engine) | sizes)
+    engine = replace(job.settings.engine, max_batch=batch, max_len=bound)
+    return BulkSettings(**asdict(engine), mean_len=round(mean) + max_tokens)
 
 
 def tally(response: Response) -> tuple[int, bool]:
