@@ -157,6 +157,16 @@ def test_flat_drafters_load_as_others_publish_them(tmp_path, target, published):
         Engine.from_pretrained(save_target(tmp_path / "other", seed=5), tmp_path)
 
 
+def test_a_dspark_without_heads_is_a_dflash_that_samples_from_the_anchor(tmp_path, target, published):
+    tensors = load_file(tmp_path / "model.safetensors")
+    save_file({key: x for key, x in tensors.items() if "_head." not in key}, tmp_path / "model.safetensors")
+    edit(tmp_path, markov_rank=0, enable_confidence_head=False, markov_head_type=None)
+    anchor, _, proposal = first_proposal(target, tmp_path)
+    published.markov_head.markov_w2.weight.data.zero_()
+    logits = their_pass(published, target, [*PROMPT, anchor], [len(PROMPT)]).logits[0]
+    torch.testing.assert_close(proposal.scores[0], logits.topk(16).values, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("from_anchor", [True, False])
 def test_without_sample_from_anchor_the_number_of_drafts_tells(tmp_path, target, from_anchor):
     save_speculator(tmp_path, target, sample_from_anchor=from_anchor)

@@ -220,6 +220,21 @@ def test_a_published_flat_config_may_leave_most_unsaid(tmp_path):
     torch.testing.assert_close(drafts_of(target, folder), expected)
 
 
+def test_deepspecs_keys_give_the_same_drafter(tmp_path, target):
+    folder = save_eagle3(tmp_path, target, "qwen3", eagle_aux_hidden_state_layer_ids=[1, 2], drafts=2)
+    expected, theirs = drafts_of(target, folder), {"target_layer_ids": [0, 1], "ttt_length": 2}
+    flatten(folder, architectures=["Qwen3Eagle3Model"], draft_vocab_size=None, **theirs)
+    torch.testing.assert_close(drafts_of(target, folder), expected)
+    assert "DeepSpec" in next(read_checkpoint(folder, config := read_target_config(target)).faults(folder, config))
+
+
+def test_mrope_is_plain_rope(tmp_path, target, saved):
+    rope = {"rope_parameters": None, "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}, "rope_theta": 1e4}
+    flatten(shutil.copytree(saved("3"), tmp_path, dirs_exist_ok=True), eagle_aux_hidden_state_layer_ids=[2, 1], **rope)
+    first = [drafts_of(target, folder)[0][:3] for folder in (tmp_path, saved("3"))]
+    torch.testing.assert_close(*first)
+
+
 def test_layer_ids_count_by_where_they_stand(tmp_path, target, saved):
     nested = {"eagle_aux_hidden_state_layer_ids": [0, 2]}
     folder = flatten(shutil.copytree(saved("3"), tmp_path, dirs_exist_ok=True), eagle_config=nested)
@@ -264,6 +279,7 @@ def test_a_drafter_may_be_narrower_than_its_target_and_quantized(tmp_path, targe
         ({"fc_norm": True}, "lacks tensors"),
         ({"fc_norm": True, "norm_before_fc": True}, "exclude each other"),
         ({"norm_output": "false"}, "true or false"),
+        ({"target_layer_ids": [0, 1], "ttt_length": 7, "model_type": "gemma4_text"}, "gemma4_text layers"),
         ({"hidden_size": None}, "hidden_size"),
         ({"target_hidden_size": 64}, "another hidden size"),
         ({"vocab_size": 13}, "lm_head of shape"),

@@ -22,6 +22,12 @@ from specdec.storage.files import read_json
 log = logging.getLogger(__name__)
 
 
+def is_headless_dspark(raw: Mapping[str, Any]) -> bool:
+    """DeepSpec publishes its DFlash as a flat DSpark without either head."""
+    has_no_heads = raw.get("markov_rank") == 0 and not raw.get("enable_confidence_head")
+    return has_no_heads and "DSpark" in str(raw.get("architectures")) and not is_speculators(raw)
+
+
 class DFlashCheckpoint(PortableDFlash):
     """Its tensors have the authors' names."""
 
@@ -37,10 +43,13 @@ class DFlashCheckpoint(PortableDFlash):
     @classmethod
     def recognises(cls, raw: Mapping[str, Any]) -> bool:
         names = raw.get("architectures")
-        return isinstance(names, list) and any(str(name).startswith("DFlash") for name in names)
+        is_named = isinstance(names, list) and any(str(name).startswith("DFlash") for name in names)
+        return is_named or is_headless_dspark(raw)
 
     @classmethod
     def read_config(cls, raw: dict[str, Any], name: str | Path) -> DFlashConfig:
+        if is_headless_dspark(raw):
+            raw = {"sample_from_anchor": not raw.get("dspark_bonus_anchor")} | raw
         return DFlashConfig.from_json(to_authors_json(raw, name) if is_speculators(raw) else raw, name)
 
     @classmethod

@@ -126,7 +126,8 @@ class DFlashConfig:
         raw = in_authors_terms(raw, name)
         own = {key: value for key, value in (raw | nested).items() if value is not None}
         for key in ("target_layer_ids", "mask_token_id"):
-            require(key in own, f"{name} has no {key} in its config.json: give a DFlash drafter, or add that key.")
+            fix = "give a DFlash drafter, a DSpark or an EAGLE-3, or add that key"
+            require(key in own, f"{name} has no {key} in its config.json: {fix}.")
         ids = own["target_layer_ids"]
         listed = isinstance(ids, list | tuple) and all(isinstance(layer, int) for layer in ids)
         require(listed, f"{name} has target_layer_ids {ids!r} in its config.json: give a list of integers.")

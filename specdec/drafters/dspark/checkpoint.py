@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 
-from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
+from specdec.drafters.dflash.checkpoint import DFlashCheckpoint, is_headless_dspark
 from specdec.drafters.dflash.speculators import check_expressible
 from specdec.drafters.dspark.config import DSparkConfig
 from specdec.drafters.dspark.drafter import DSparkDrafter
@@ -35,7 +35,8 @@ class DSparkCheckpoint(DFlashCheckpoint):
 
     @classmethod
     def recognises(cls, raw: Mapping[str, Any]) -> bool:
-        return raw.get("speculators_model_type") == "dspark" or "DSpark" in str(raw.get("architectures"))
+        is_named = raw.get("speculators_model_type") == "dspark" or "DSpark" in str(raw.get("architectures"))
+        return is_named and not is_headless_dspark(raw)
 
     @classmethod
     def read_config(cls, raw: dict[str, Any], name: str | Path) -> DSparkConfig:

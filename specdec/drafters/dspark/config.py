@@ -82,7 +82,7 @@ class DSparkConfig(DFlashConfig):
         own = (SPECULATORS_DEFAULTS if is_speculators(raw) else FLAT_DEFAULTS) | own
         for key in ("markov_rank", "block_size"):
             require(key in own, f"{name} has no {key} in its config.json: add it.")
-        ours = {*HEAD_KEYS, "sample_from_anchor", "dspark_bonus_anchor"}
+        ours = {*HEAD_KEYS, "sample_from_anchor", "dspark_bonus_anchor", "confidence_head_alpha"}  # a loss's weight
         ours |= {"projector_type"} if own.get("projector_type") == "dspark" else set()
         raw, nested = ({key: value for key, value in keys.items() if key not in ours} for keys in (raw, nested))
         raw |= {"dflash_config": nested, "sample_from_anchor": samples_from_anchor(own, name)}

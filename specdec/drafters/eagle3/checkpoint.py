@@ -10,7 +10,14 @@ from torch import Tensor, nn
 from specdec.drafters.checkpoint import drafter_folder, read_weights
 from specdec.drafters.eagle3.config import Eagle3Config, usual_layers
 from specdec.drafters.eagle3.drafter import Eagle3Drafter
-from specdec.drafters.eagle3.layouts import LAYER_IDS, from_json, is_eagle3, to_flat_json, to_speculators_json
+from specdec.drafters.eagle3.layouts import (
+    LAYER_IDS,
+    from_json,
+    is_deepspec,
+    is_eagle3,
+    to_flat_json,
+    to_speculators_json,
+)
 from specdec.drafters.eagle3.model import Eagle3
 from specdec.drafters.exportable import Export, Exportable
 from specdec.drafters.speculators import is_speculators, take_vocabulary, vocabulary_maps
@@ -146,6 +153,8 @@ class Eagle3Checkpoint(Exportable):
         raw, layers = read_json(folder / "config.json"), self.config.target_layer_ids
         if is_speculators(raw) and "norm_before_residual" not in raw:
             yield "It has no norm_before_residual, which vLLM then turns on."
+        if is_deepspec(raw) and not raw.get(LAYER_IDS):
+            yield f"It has DeepSpec's target_layer_ids and no {LAYER_IDS}, which is what vLLM reads."
         if list(layers) != sorted(layers):
             yield "Its target layers are out of order, and other engines read them in order."
         if len(layers) != 3 and "num_aux_hidden_states" not in raw.get("transformer_layer_config", raw):

@@ -42,6 +42,11 @@ def is_eagle3(raw: Mapping[str, Any]) -> bool:
     return "Eagle3" in architectures or ("LlamaForCausalLM" in architectures and "draft_vocab_size" in raw)
 
 
+def is_deepspec(raw: Mapping[str, Any]) -> bool:
+    """DeepSeek's are flat too, but start from the target's config and have keys of their own."""
+    return raw.keys() >= {"target_layer_ids", "ttt_length"} and not is_speculators(raw)
+
+
 def from_json(raw: dict[str, Any], name: object) -> Eagle3Config:
     """Either layout. Its `target_layer_ids` are empty where the file leaves them to the target's depth."""
     require(is_eagle3(raw), f"{name} is no EAGLE-3 drafter: give one, or choose the drafter= that it was trained as.")
@@ -50,11 +55,13 @@ def from_json(raw: dict[str, Any], name: object) -> Eagle3Config:
         raise SpecdecError(f"{name} needs objects as transformer_layer_config and eagle_config: mend its config.json.")
     if is_speculators(raw):
         family, drafts = layer.get("model_type", "qwen3"), proposed_tokens(raw)
-        require(family in ("llama", "qwen3"), f"{name} has {family} layers: only llama and qwen3 are supported.")
         if "norm_before_residual" not in raw:
             log.warning("%s has no norm_before_residual: it is off as in speculators, though vLLM turns it on.", name)
+    elif is_deepspec(raw):
+        family, drafts = raw.get("model_type"), raw["ttt_length"]
     else:
         family, drafts = "qwen3" if "Qwen3For" in str(raw["architectures"]) else "llama", raw.get("speculative_tokens")
+    require(family in ("llama", "qwen3"), f"{name} has {family} layers: only llama and qwen3 are supported.")
     own = {key: value for keys in (layer, raw, nested) for key, value in keys.items() if value is not None}
     for key, only in ONLY_VALUES.items():
         require(own.get(key, only) == only, f"{name} has {key} {own.get(key)!r}: only {only!r} is supported.")
@@ -83,6 +90,9 @@ def from_json(raw: dict[str, Any], name: object) -> Eagle3Config:
 def parse_layer(layer: dict[str, Any], family: str, name: object) -> Any:
     """transformers knows the older spellings of RoPE's settings. Qwen3's config holds all that Llama's does."""
     fields = {key: value for key, value in layer.items() if value is not None and key not in UNREAD}
+    match fields.get("rope_scaling"):
+        case {"type": "mrope"} | {"rope_type": "mrope"}:  # Qwen2.5-VL's, which is plain RoPE on text
+            del fields["rope_scaling"]
     if family == "llama":
         heads = layer["num_attention_heads"]
         fields = {"head_dim": layer["hidden_size"] // heads, "num_key_value_heads": heads} | fields
@@ -100,10 +110,11 @@ def proposed_tokens(raw: dict[str, Any]) -> Any:
 
 
 def layer_ids(raw: dict[str, Any], nested: dict[str, Any], name: object) -> tuple[int, ...]:
-    ids, first = (raw[LAYER_IDS], 1) if raw.get(LAYER_IDS) else (nested.get(LAYER_IDS) or [], 0)
+    key = "target_layer_ids" if is_deepspec(raw) and not raw.get(LAYER_IDS) else LAYER_IDS
+    ids, first = (raw[key], int(key == LAYER_IDS)) if raw.get(key) else (nested.get(key) or [], 0)
     require(
         isinstance(ids, list) and all(type(layer) is int and layer >= first for layer in ids),
-        f"{name} has {LAYER_IDS} {ids!r} in its config.json: give a list of integers from {first}.",
+        f"{name} has {key} {ids!r} in its config.json: give a list of integers from {first}.",
     )
     return tuple(layer - first for layer in ids)
 
