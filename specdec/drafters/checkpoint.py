@@ -140,7 +140,11 @@ class Checkpoint:
 
     def new_drafter(self) -> Drafter:
         """Each engine needs its own."""
-        return self.own_drafter() if self.method is None else self.method.drafter(self)
+        if self.method is None:
+            return self.own_drafter()
+        drafter, name = self.method.drafter(self), type(self.method).__name__
+        require(isinstance(drafter, Drafter), f"{name}.drafter must return a new specdec.Drafter, not {drafter!r}.")
+        return drafter
 
     def new_model(self, device: torch.device, dtype: torch.dtype) -> nn.Module:
         """With the weights, for decoding."""
@@ -149,7 +153,7 @@ class Checkpoint:
                 model = self.own_model().to(dtype)
             model.to_empty(device=device)
         else:  # it may compute buffers as it is built
-            model = self.method.model().to(device, dtype)
+            model = self.method._new_model().to(device, dtype)
         self.fill(model)
         return model.requires_grad_(False).eval()
 

@@ -11,9 +11,11 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from specdec.drafters.imports import imported_files, imports_of, module_files
 from specdec.errors import SpecdecError, require
 
 LIBRARIES = [Path(__file__).parents[1], *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib"))]
+NO_TEXT = {"bool": "true or false", "int": "an integer", "float": "a number"}
 
 FIRST_READ: WeakKeyDictionary[ModuleType, bytes] = WeakKeyDictionary()
 
@@ -46,38 +48,59 @@ def run_file(path: Path) -> ModuleType:
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # where dataclasses and torch.compile look for it
     FIRST_READ[module] = source
+    if str(path.parent) not in sys.path:  # as for a script, but last, so that nothing beside it hides a library
+        sys.path.append(str(path.parent))
     exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    # Python keeps one module of a name, so in a sweep over copies of a folder all would get the first one's.
+    for _, (name, *_) in imports_of(source):
+        other, beside = file_of(sys.modules.get(name)), next(module_files(path.parent, [name]), None)
+        require(
+            not (other and beside) or is_installed(other) or other.resolve() == beside.resolve(),
+            f"{path.name} imports {name}, which Python has from {other} and not from {beside}: rename one.",
+        )
     return module
 
 
 def code_fingerprint(code: str, key: str) -> str:
-    """Of its file, and of those that it imports from, as far as they are no installed library."""
-    waiting = [module_of(code, key)]
-    if not hasattr(waiting[0], "__file__"):  # it was given as an object, or is a notebook's
+    """Of its file, and of those that it imports, as far as they are no installed library."""
+    if not hasattr(module := module_of(code, key), "__file__"):  # it was given as an object, or is a notebook's
         from specdec.drafters.live_code import live_fingerprint  # not at the top, since --help imports this file
 
         found = find_code(code, key)
         own = found.__module__ if inspect.isclass(found) or inspect.isfunction(found) else None  # even if installed
         return live_fingerprint(found, lambda name: name == own or not is_library(name))
-    sources: dict[str, bytes] = {}
+    return sha256(b"".join(sorted(sources_of(module)))).hexdigest()[:16]
+
+
+def sources_of(first: ModuleType) -> list[bytes]:
+    loaded = {file_of(module): module for module in (*sys.modules.values(), first)}
+    sources: dict[Path, bytes] = {}
+    waiting = [file_of(first)]
     while waiting:
-        module = waiting.pop()
-        if module.__name__ in sources or not (file := getattr(module, "__file__", None)) or not Path(file).is_file():
+        if (file := waiting.pop()) is None or file in sources or not file.is_file() or (sources and is_installed(file)):
             continue
-        if sources and any(Path(file).is_relative_to(library) for library in LIBRARIES):
-            continue
-        source = sources[module.__name__] = Path(file).read_bytes()
-        is_current = FIRST_READ.setdefault(module, source) == source
-        require(is_current, f"{file} has changed since Python imported it: start Python again.")
-        waiting += filter(None, map(inspect.getmodule, vars(module).values()))
-    return sha256(b"".join(sorted(sources.values()))).hexdigest()[:16]
+        source = sources[file] = file.read_bytes()
+        waiting += imported_files(file, source)
+        if module := loaded.get(file):
+            is_current = FIRST_READ.setdefault(module, source) == source
+            require(is_current, f"{file} has changed since Python imported it: start Python again.")
+            waiting += map(file_of, map(inspect.getmodule, vars(module).values()))  # as by import_module
+    return list(sources.values())
+
+
+def file_of(module: object) -> Path | None:
+    file = getattr(module, "__dict__", {}).get("__file__")  # a lazy module would load itself for getattr
+    return Path(file) if isinstance(file, str) else None
+
+
+def is_installed(file: Path) -> bool:
+    return bool({"site-packages", "dist-packages"} & {*file.parts}) or any(map(file.is_relative_to, LIBRARIES))
 
 
 def is_library(module: str) -> bool:
     package = module.partition(".")[0]
-    file = Path(getattr(sys.modules.get(package), "__file__", None) or "")
-    is_installed = "site-packages" in file.parts or any(map(file.is_relative_to, LIBRARIES))
-    return is_installed or package in sys.stdlib_module_names
+    file = file_of(sys.modules.get(package))
+    return (file is not None and is_installed(file)) or package in sys.stdlib_module_names
 
 
 def name_given(code: object) -> str:
@@ -87,8 +110,16 @@ def name_given(code: object) -> str:
     return f"__given__:{name}"
 
 
-def check_options(cls: type, arguments: dict[str, Any]) -> None:
+def check_options(cls: type, arguments: dict[str, Any], ours: tuple[str, ...] = ()) -> None:
+    """`ours` are parameters that are no options."""
+    signature = inspect.signature(cls)
     try:
-        inspect.signature(cls).bind(**arguments)
+        signature.bind(**arguments)
     except TypeError as error:
-        raise SpecdecError(f"drafter.options do not fit {cls.__name__} ({error}): change them.") from None
+        names = ", ".join(name for name in signature.parameters if name not in ours)
+        fix = f"it takes {names}" if names else "it takes none, and a dataclass's need @dataclass and a type"
+        raise SpecdecError(f"drafter.options do not fit {cls.__name__} ({error}): {fix}.") from None
+    for name, parameter in signature.parameters.items():  # `no`, say, is text, and would count as true
+        wanted = NO_TEXT.get(str(getattr(parameter.annotation, "__name__", parameter.annotation)))
+        value = arguments.get(name)
+        require(not (wanted and isinstance(value, str)), f"drafter.options.{name} is {value!r}: give {wanted}.")

@@ -21,6 +21,7 @@ METHODS: dict[str, type[Method]] = {
     "dspark": DSparkMethod,
     "eagle3": Eagle3Method,
 }
+NO_OPTIONS = ("target", "settings", "start")  # the fields of every Method
 
 
 def method_class(settings: DrafterSettings) -> type[Method] | None:
@@ -36,11 +37,8 @@ def method_class(settings: DrafterSettings) -> type[Method] | None:
     if cls is not None:
         missing = ", ".join(sorted(cls.__abstractmethods__))
         require(not missing, f"{cls.__name__} lacks these methods: {missing}. Write them.")
-        require(
-            not {"target", "settings", "start"} & settings.options.keys(),
-            "No option can be named target, settings or start.",
-        )
-        check_options(cls, {"target": None, "settings": None} | settings.options)
+        require(settings.options.keys().isdisjoint(NO_OPTIONS), "No option can be named target, settings or start.")
+        check_options(cls, dict.fromkeys(NO_OPTIONS) | settings.options, NO_OPTIONS)
     return cls
 
 
@@ -74,8 +72,10 @@ def instance_of(cls: type[Method], settings: DrafterSettings, target: TargetConf
             layout is not Checkpoint and issubclass(cls.checkpoint_class, layout)
         )
         require(related, f"{start.name} is a drafter of another method than {cls.__name__}: choose its drafter=.")
-    check_options(cls, {"target": target, "settings": settings} | settings.options)
+    check_options(cls, dict.fromkeys(NO_OPTIONS) | settings.options, NO_OPTIONS)
     method = cls(target=target, settings=settings, start=start, **settings.options)
+    for name in ("block_size", "feature_layers"):
+        require(not callable(getattr(method, name)), f"{cls.__name__}.{name} is a function: make it a @property.")
     MethodConfig.of(target, method.block_size, method.feature_layers).check_fits(target)
     return method
 

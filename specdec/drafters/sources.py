@@ -1,11 +1,14 @@
 """The drafter that the settings name: a checkpoint, a baseline, or a user's own class."""
 
 import inspect
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from specdec.drafters.checkpoint import Checkpoint
 from specdec.drafters.code import check_options, find_code
 from specdec.drafters.interface import Drafter
 from specdec.drafters.methods import is_untrained, read_checkpoint
@@ -14,6 +17,8 @@ from specdec.drafters.settings import DrafterSettings
 from specdec.drafters.small_model import ModelDrafter
 from specdec.errors import require
 from specdec.targets.frontend import Frontend
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -29,7 +34,15 @@ def new_drafter(settings: DrafterSettings, target: Frontend) -> Drafter | None:
         return untrained_source(settings, target).new_drafter()
     if settings.kind == "none" or settings.path is None:
         return None
-    return read_checkpoint(settings.path, target.config, settings).new_drafter()
+    return read_for_decoding(settings.path, target, settings).new_drafter()
+
+
+def read_for_decoding(path: str | Path, target: Frontend, settings: DrafterSettings) -> Checkpoint:
+    checkpoint = read_checkpoint(path, target.config, settings)
+    if settings.path and settings.block_size not in (None, checkpoint.block_size):
+        message = "%s keeps its block_size of %d: drafter.block_size=%d counts only in training."
+        log.warning(message, path, checkpoint.block_size, settings.block_size)
+    return checkpoint
 
 
 def untrained_source(settings: DrafterSettings, target: Frontend) -> Untrained:

@@ -16,7 +16,7 @@ from specdec.drafters.interface import Drafter
 from specdec.drafters.losses import TokenLosses, acceptance_length, slot_weights, token_losses
 from specdec.drafters.settings import DrafterSettings
 from specdec.drafters.vocabulary import Softmax
-from specdec.errors import SpecdecError
+from specdec.errors import SpecdecError, require
 from specdec.targets.config import TargetConfig
 from specdec.targets.target import Target
 
@@ -124,6 +124,11 @@ class Method(ABC):
     def drafter(self, checkpoint: Checkpoint) -> Drafter:
         """Each engine asks for its own."""
 
+    def _new_model(self) -> nn.Module:
+        model = self.model()
+        require(isinstance(model, nn.Module), f"{type(self).__name__}.model must return an nn.Module, not {model!r}.")
+        return model
+
     def check(self) -> None:  # noqa: B027
         """Refuse settings that it cannot train with. No weights are loaded yet."""
 
@@ -170,10 +175,17 @@ class Method(ABC):
 
     def token_losses(self, states: Tensor, batch: TrainingBatch, top_k: int = 1) -> TokenLosses:
         """train.loss through the target's head, for states [A, S, H] that draft the first S labels of each block."""
-        setup, slots = self.setup, states.shape[1]
+        setup, softmax, anchors = self.setup, self.setup.softmax, len(batch.anchors)
+        hidden = (softmax.head if softmax.own_head is None else softmax.own_head).shape[1]
+        require(
+            states.ndim == 3 and states.shape[::2] == (anchors, hidden) and 0 < states.shape[1] < self.block_size,
+            f"{type(self).__name__}'s states are {list(states.shape)}: give [anchors, drafts, hidden size], "
+            f"here [{anchors}, at most {self.block_size - 1}, {hidden}].",
+        )
+        slots = states.shape[1]
         teacher = None if setup.settings.loss == "cross_entropy" else self.target_states(batch)[:, :slots]
         ops = setup.target.decoder.ops
-        return token_losses(setup.settings.loss, states, batch.labels[:, :slots], teacher, setup.softmax, top_k, ops)
+        return token_losses(setup.settings.loss, states, batch.labels[:, :slots], teacher, softmax, top_k, ops)
 
     def slot_weights(self, losses: TokenLosses, batch: TrainingBatch) -> Tensor:
         """[A, S], summing to 1, by train.slot_weights."""

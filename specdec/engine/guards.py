@@ -36,6 +36,7 @@ class Checked(Drafter):
     def propose(self, request: DraftInput) -> CheckedProposal | None:
         if (proposal := self.drafter.propose(request)) is None:
             return None
+        require(hasattr(proposal, "tokens"), f"The drafter proposed a {type(proposal).__name__}: give a Proposal.")
         drafts, rows, width = proposal.tokens, len(request.anchors), request.batch.width
         require(
             drafts.ndim == 2 and len(drafts) == rows and drafts.shape[1] < width and drafts.dtype == torch.int64,

@@ -107,7 +107,9 @@ def count_drafter_weights(method: Method) -> int:
     """Tables with a row for each token are left out: ours are derived from the target's in training."""
     with torch.device("cpu" if needs_its_code(method) else "meta"):  # a user's model may compute as it is built
         return sum(
-            weight.numel() for weight in method.model().parameters() if method.target.vocab_size not in weight.shape
+            weight.numel()
+            for weight in method._new_model().parameters()
+            if method.target.vocab_size not in weight.shape
         )
 
 

@@ -13,7 +13,7 @@ from specdec.data.samples import Sample
 from specdec.data.split import select_samples
 from specdec.drafters.checkpoint import Checkpoint, drafter_folder
 from specdec.drafters.methods import is_trainable, is_untrained
-from specdec.drafters.sources import Untrained, untrained_source
+from specdec.drafters.sources import Untrained, read_for_decoding, untrained_source
 from specdec.engine.settings import EngineSettings
 from specdec.errors import SpecdecError, require
 from specdec.evaluation.better_buy import on_training_prompts
@@ -59,7 +59,7 @@ def choose_drafter(job: Job) -> tuple[Checkpoint | Untrained, list[Sample]]:
     """With the prompts to measure it on."""
     if is_trainable(job.settings.drafter):
         path = trained_path(job)
-        return job.read_drafter(path), unseen_samples(job, path)
+        return read_for_decoding(path, job.frontend, job.settings.drafter), unseen_samples(job, path)
     return untrained_source(job.settings.drafter, job.frontend), unseen_samples(job, None)
 
 

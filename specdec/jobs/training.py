@@ -84,6 +84,8 @@ def plan_training(job: TrainingJob, responses: Responses | None = None) -> Plan 
         if stored := Provenance.read(folder):
             stored.made_with["train"] = UNSTATED | stored.made_with.get("train", {})
         if difference := first_difference(stored.made_with, made_with) if stored else "another tool":
+            if difference.startswith("code_fingerprint"):
+                difference += " (your code was edited; `evaluate` runs it on these weights)"
             raise SpecdecError(f"{folder} was trained with {difference}: choose another out=, or overwrite=true.")
         log.info("%s is trained already, with these settings", folder)
         return None

@@ -124,7 +124,8 @@ def remove(folder: Path) -> None:
 
 def first_difference(stored: object, wanted: object, key: str = "") -> str | None:
     """Words such as `train.steps=10, not 20`. Keys that were not stored are newer than the file, and pass."""
-    if isinstance(stored, dict) and isinstance(wanted, dict):
+    is_users = key == "drafter.options."  # an option that comes or goes is a change
+    if isinstance(stored, dict) and isinstance(wanted, dict) and not is_users:
         found = (first_difference(stored[name], wanted[name], f"{key}{name}.") for name in wanted if name in stored)
         return next(filter(None, found), None)
     if stored == NO_FINGERPRINT:

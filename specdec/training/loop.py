@@ -108,7 +108,10 @@ class Loop:
             if self.ranks.is_main:
                 self.checkpoints.note(diverged=True)
         kept = "".join(f", and the run goes on from {path}" for path in self.checkpoints.paths()[:1])
-        raise SpecdecError(f"The loss is not finite by step {self.trainer.step}: lower train.learning_rate{kept}.")
+        trainer = self.trainer
+        is_users = ":" in trainer.settings.loss or trainer.objective.method.settings.code
+        fix = "look for a NaN in your code, or lower" if is_users else "lower"
+        raise SpecdecError(f"The loss is not finite by step {trainer.step}: {fix} train.learning_rate{kept}.")
 
 
 @contextmanager

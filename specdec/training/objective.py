@@ -26,8 +26,10 @@ class Objective(nn.Module):
         self.method, self.setup, self.device, self.dtype = method, setup, setup.target.device, setup.target.dtype
         method.setup = setup
         with self.device, torch.no_grad():
-            self.drafter: Any = method.model()
+            self.drafter: Any = method._new_model()
             method.initialize(self.drafter)
+        learns = any(weight.requires_grad for weight in self.parameters())
+        require(learns, f"{type(method).__name__}'s model has nothing to train: give it a weight with requires_grad.")
 
     def forward(self, batch: TrainingBatch) -> dict[str, Tensor]:
         # Here and not around the call, since DeepSpeed switches off an autocast that it finds outside.
@@ -37,6 +39,10 @@ class Objective(nn.Module):
         require(
             "loss" in figures and all(isinstance(x, Tensor) and x.ndim == 0 for x in figures.values()),
             f"{type(self.method).__name__}.loss must give a scalar tensor, or a dict of such with one named loss.",
+        )
+        require(
+            figures["loss"].requires_grad or not torch.is_grad_enabled(),
+            f"{type(self.method).__name__}.loss has no gradient: look for a detach, an argmax or a no_grad in it.",
         )
         return figures
 

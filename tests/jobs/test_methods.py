@@ -17,7 +17,7 @@ import torch
 from runs import after_step, curve, signalled, weights
 
 from specdec import Engine, SamplingParams, SpecdecError
-from specdec.drafters.code import find_code
+from specdec.drafters.code import code_fingerprint, find_code
 
 CHECKOUT = Path(__file__).parents[2]
 PAGE = (CHECKOUT / "docs/new-method.md").read_text()
@@ -98,6 +98,52 @@ class Distilled(Medusa):
     feature_layers = (0,)
 
 
+class Detached(Medusa):
+    def loss(self, model, batch):
+        return super().loss(model, batch)["loss"].detach()
+
+
+class Transposed(Medusa):
+    def block_loss(self, states, batch):
+        return super().block_loss(states.transpose(0, 1), batch)
+
+
+class Flat(Medusa):
+    def block_loss(self, states, batch):
+        return super().block_loss(states.flatten(0, 1), batch)
+
+
+class Frozen(Medusa):
+    def model(self):
+        return super().model().requires_grad_(False)
+
+
+class NoModel(Medusa):
+    def model(self):
+        pass
+
+
+class NoDrafter(Medusa):
+    def drafter(self, checkpoint):
+        pass
+
+
+class BareTokens(Medusa):
+    def drafter(self, checkpoint):
+        drafter = super().drafter(checkpoint)
+        drafter.propose = lambda request: request.anchors[:, None]
+        return drafter
+
+
+class NoProperty(Medusa):
+    def feature_layers(self):
+        return [0]
+
+
+def negative_root(log_q, log_p, labels):
+    return log_q.sum(-1).sqrt()
+
+
 class TooDeep(Medusa):
     feature_layers = (99,)
 
@@ -119,7 +165,7 @@ def plain_cross_entropy(log_q, log_p, labels):
 def command(command, monkeypatch):
     for name, text in (FILES | {"variants.py": VARIANTS}).items():
         Path(name).write_text(text)
-    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr(sys, "path", list(sys.path))
     yield command
     sys.modules.pop("medusa", None)
 
@@ -210,6 +256,47 @@ def test_an_edit_is_never_trained_already(command, keys, edited):
     assert command("train", *keys, "overwrite=true")[0] == 0
 
 
+def test_an_option_that_comes_or_goes_is_never_trained_already(command):
+    for out, first, second in (("comes", MEDUSA[:2], MEDUSA), ("goes", MEDUSA, MEDUSA[:2])):
+        assert command("train", *first, f"out={out}")[0] == 0
+        status, _, stderr = command("train", *second, f"out={out}")
+        assert status == 2 and '{"width": 64}' in stderr
+
+
+@pytest.mark.parametrize(
+    ("source", "edited"),
+    [
+        ("from sizes import WIDTH", "sizes.py"),
+        ("def later():\n    import sizes", "sizes.py"),
+        ("def later():\n    from kit import outer", "kit/inner.py"),
+        ("def later():\n    import kit.outer as outer", "kit/__init__.py"),
+    ],
+)
+def test_the_fingerprint_follows_imports_that_leave_no_trace(command, source, edited):
+    Path("mine/kit").mkdir(parents=True)
+    files = {"main.py": source, "sizes.py": "WIDTH = 1", "unused.py": "", "kit/outer.py": "from .inner import *"}
+    for name, text in (files | {"kit/__init__.py": "", "kit/inner.py": ""}).items():
+        Path("mine", name).write_text(text)
+
+    def after_editing(name):
+        Path("mine", name).write_text("WIDTH = 22")
+        try:
+            return code_fingerprint("mine/main.py:later", "train.loss")
+        finally:
+            sys.modules.pop("sizes", None)
+
+    assert after_editing("other.py") == after_editing("unused.py") != after_editing(edited)
+
+
+def test_a_copy_of_a_folder_never_runs_on_the_first_ones_files(command):
+    Path("copy").mkdir()
+    for name in ("medusa.py", "variants.py"):
+        Path("copy", name).write_text(Path(name).read_text())
+    find_code("variants.py:Noisy")
+    with pytest.raises(SpecdecError, match=r"imports medusa.*rename one"):
+        find_code("copy/variants.py:Noisy")
+
+
 def test_an_edit_does_not_reach_a_running_command(command):
     with after_step(1, lambda _: [Path(name).write_text("raise ValueError") for name in FILES]):
         assert command("run", *MEDUSA, "train.loss=changes.py:half_and_half")[0] == 0
@@ -240,10 +327,11 @@ def test_a_method_keeps_files_of_its_own_and_trains_on_from_them(command):
     status, printed, _ = command("run", *keys[:2], "drafter.path=out", "out=on", "train.learning_rate=1e-9")
     assert status == 0 and "Read by Renamed" in printed
     torch.testing.assert_close(weights("on"), weights())
+    assert "keeps its block_size of 3" in command("evaluate", *keys, "drafter.path=out", "drafter.block_size=2")[2]
     assert "name that class" in command("evaluate")[2]
     assert "does not fit the model" in command("evaluate", *keys[:2], "+drafter.options.width=16")[2]
     assert "another method" in command("evaluate", "drafter.code=changes.py:Refined")[2]
-    assert "export" in command("export", *keys)[2].splitlines()[-1]
+    assert "other engines do not have" in command("export", *keys)[2].splitlines()[-1]
 
 
 @pytest.mark.parametrize(
@@ -259,11 +347,22 @@ def test_a_method_keeps_files_of_its_own_and_trains_on_from_them(command):
         ("drafter.code=variants.py:Unused", "does not depend on drafter.spare.weight"),
         ("drafter.code=variants.py:NoScalar", "scalar"),
         ("drafter.code=variants.py:Distilled", "needs_target_states"),
+        ("drafter.code=medusa.py:Medusa +drafter.options.widht=2", "it takes width."),
+        ("drafter.code=medusa.py:Medusa +drafter.options.width=wide", "give an integer"),
+        ("drafter.code=variants.py:Detached", "has no gradient"),
+        ("drafter.code=variants.py:Transposed", "give [anchors, drafts, hidden size]"),
+        ("drafter.code=variants.py:Flat", "give [anchors, drafts, hidden size]"),
+        ("drafter.code=variants.py:Frozen", "nothing to train"),
+        ("drafter.code=variants.py:NoModel", "must return an nn.Module"),
+        ("drafter.code=variants.py:NoDrafter", "must return a new specdec.Drafter"),
+        ("drafter.code=variants.py:BareTokens", "give a Proposal"),
+        ("drafter.code=variants.py:NoProperty", "@property"),
+        ("drafter.code=medusa.py:Medusa train.loss=variants.py:negative_root", "NaN in your code"),
         ("train.loss=variants.py:absent", "no function"),
         ("train.loss=absent.py:total", "no file"),
         ("train.loss=variants.py:total", "one loss per row"),
     ],
 )
 def test_a_fault_is_one_line(command, arguments, words):
-    status, _, stderr = command("train", *arguments.split())
+    status, _, stderr = command("run", *arguments.split())
     assert status == 2 and words in stderr.splitlines()[-1]
