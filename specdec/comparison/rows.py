@@ -32,6 +32,8 @@ class Row:
     speedup: float | None = None
     tokens_per_second: float | None = None
     plain_tokens_per_second: float | None = None
+    timed_prompts: int | None = None
+    timed_acceptance_length: float | None = None
     prompts: int | None = None
     loops: int | None = None
     seeds: int | None = None
@@ -85,6 +87,8 @@ def pooled(cells: Sequence[Cell]) -> Resampled:
     row.speedup = mean_of([speed["speedup"] for speed in speeds])
     row.tokens_per_second = fmean(speed["speculative"]["tokens_per_second"] for speed in speeds)
     row.plain_tokens_per_second = fmean(speed["plain"]["tokens_per_second"] for speed in speeds)
+    row.timed_prompts = speeds[0]["prompts"]
+    row.timed_acceptance_length = mean_of([speed["acceptance_length"] for speed in speeds])
     row.prompts, row.loops = outputs.shape[1], int(outputs[..., 2].sum())
     row.lossless = all(result["lossless"] for result in results)
     return Resampled(row, resampled(counts, seed=int(digest(row.data), 16)))

@@ -59,7 +59,9 @@ def paper_tables(rows: Sequence[Row], means: Sequence[Row], measured: str) -> It
         }
 
     seeds = f", pooled over {count} seeds" if (count := max(row.seeds or 1 for row in rows)) > 1 else ""
-    caption = f"Speed-up over plain decoding, and acceptance length with half of its 95% interval{seeds}. {measured}"
+    timed = max(row.timed_prompts or 0 for row in rows)
+    caption = f"Speed-up over plain decoding on up to {timed} prompts of each set, and acceptance length on all, "
+    caption += f"with half of its 95% interval{seeds}. {measured}"
     yield Table(caption, sets, ["Speed-up", "Acceptance"], blocks(main_figures))
     if len(by_drafter := lines[rows[0].temperature]) > 1:
         caption = f"Acceptance length less that of {rows[0].drafter}, with the 95% interval over the same prompts."

@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from specdec.comparison.settings import HELD_OUT, CompareSettings, Entry
 from specdec.drafters.code import find_code
-from specdec.drafters.methods import is_method
+from specdec.drafters.methods import is_method, is_trainable
 from specdec.errors import SpecdecError, require
 from specdec.keys import defaults
 from specdec.overrides.faults import explained_faults, unknown_key
@@ -63,15 +63,16 @@ class Entries:
         elif config is None:
             config, named = self.recompose("dflash2"), {"drafter.path": name}
         settings = self.settings(config, named | keys, common)
-        own = {"drafter": None, "train": None, "engine": None, "data": None, "evaluate": None}
+        own = ("drafter", "train", "engine", "data", "evaluate")
         for key, value in vars(settings).items():
             require(key in own or value == getattr(common, key), f"its preset sets {key}, which all drafters share.")
         for key in COMMON_TRAIN_KEYS:
             is_same = getattr(settings.train, key) == getattr(common.train, key)
             require(is_same, f"all drafters share their features, so set train.{key} for the whole command.")
-        if is_trained := "drafter.path" in named:
-            fixed = next((key for key in keys if key.startswith(("train.", "data."))), None)
-            require(not fixed, f"{fixed} is for training: to train it further, write <preset> drafter.path={name}.")
+        is_trained = "drafter.path" in named
+        if key := next((key for key in keys if key.startswith(("train.", "data."))), ""):
+            require(is_trainable(settings.drafter), f"{key} is for training, which this drafter has none of.")
+            require(not is_trained, f"{key} is for training: to train it further, write <preset> drafter.path={name}.")
         short = name.rpartition(":")[2] if "drafter.code" in named else PurePath(name.removesuffix("/drafter")).name
         return Entry(label or described(short, keys), name, keys, settings, is_trained)
 

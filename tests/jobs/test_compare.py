@@ -105,6 +105,16 @@ def test_finished_work_is_kept_and_changed_work_refused(grid, compare, monkeypat
     assert status == 2 and "dflash2" in stderr and "train.steps" in stderr
 
 
+def test_a_trained_drafter_is_taken_as_it_is_and_kept_from_its_prompts(grid, compare, monkeypatch):
+    monkeypatch.setattr(Trainer, "take_step", lambda _: pytest.fail("it was trained"))
+    shutil.copy("prompts.txt", "old, é.txt")
+    status, _, stderr = compare(f"compare.drafters=[ngram, {grid[0]}/dflash2 label=Old]", "compare.data=['old, é.txt']")
+    assert status == 0 and "5 left out" in stderr
+    assert [(row["drafter"], row["data"], row["prompts"]) for row in table()] == [
+        (drafter, "old, é", "3") for drafter in ("ngram", "Old")
+    ]
+
+
 def test_shared_features_train_what_a_run_of_its_own_would(compare):
     small = ["drafter.target_layer_ids=[1]", "data.max_train=2"]
     entries = f"compare.drafters=[dflash label=small {' '.join(small)}, eagle3 label=all]"
@@ -157,6 +167,7 @@ def test_the_experiment_of_the_docs_runs_and_leaves_out_training_prompts(compare
         ("compare.drafters=[ngram,ngram]", "the label ngram is taken"),
         ("compare.drafters=[dflash2 drafter.layrs=1]", "drafter.layers"),
         ("compare.drafters=[dflash2 target.path=other]", "for the whole command"),
+        ("compare.drafters=[ngram train.steps=3]", "train.steps is for training"),
         ("compare.drafters=[dflash2,runs/absent]", "runs/absent"),
         ("compare.data=[a.jsonl,absent.jsonl]", "absent.jsonl does not exist"),
         ("compare.data=[seen.jsonl]", "is trained on each of these prompts"),
