@@ -28,8 +28,8 @@ def keys_of(prompt: str) -> set[int]:
     return {total, *(total - one for one in hashes if len(hashes) >= LEAST_WORDS_TO_VARY)}
 
 
-def is_garbled(text: str) -> bool:
-    """Whether it holds a broken character, or mostly repeats itself."""
+def repeats_itself(text: str) -> bool:
+    """Whether most of its runs of words have come before."""
     words = text.split()
     runs = list(zip(*(words[start:] for start in range(RUN_LENGTH))))
-    return "\ufffd" in text or len(set(runs)) < LEAST_SHARE_OF_NEW_RUNS * len(runs)
+    return len(set(runs)) < LEAST_SHARE_OF_NEW_RUNS * len(runs)

@@ -13,7 +13,7 @@ from random import Random
 from time import perf_counter
 from typing import Any
 
-from specdec.data.filters import WORD, SeenPrompts, is_garbled
+from specdec.data.filters import WORD, SeenPrompts, repeats_itself
 from specdec.data.samples import digest
 from specdec.data.topics import DEFAULT_TOPICS, Steering, read_topics
 from specdec.data.user_turn import UserTurn
@@ -226,7 +226,7 @@ class SelfPrompts:
         """The prompt, and `kept` or why it is dropped."""
         own, end, _ = output.text.partition(steering.until) if steering.until else (output.text, "", "")
         prompt = ((steering.opening + own + end).rstrip() + steering.ending).strip()
-        if not WORD.search(own) or is_garbled(own):
+        if not WORD.search(own) or repeats_itself(own):
             return prompt, "junk"
         # A line that ends in a colon announces more.
         is_unfinished = (own + end).rstrip().endswith(":") if end else output.finish_reason != "stop"
@@ -237,4 +237,4 @@ class SelfPrompts:
 
 
 def dropped(tally: Counter[str]) -> str:
-    return f"dropped {tally['duplicate']} duplicates, {tally['cut off']} cut off and {tally['junk']} empty or garbled"
+    return f"dropped {tally['duplicate']} duplicates, {tally['cut off']} cut off and {tally['junk']} empty or looping"

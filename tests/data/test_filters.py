@@ -1,6 +1,6 @@
 import pytest
 
-from specdec.data.filters import SeenPrompts, is_garbled
+from specdec.data.filters import SeenPrompts, repeats_itself
 
 SHORT = "Write a poem about rain."
 LONG = "Anna has 12 apples and gives 5 of them to her brother. How many are left?"
@@ -23,6 +23,6 @@ def test_near_duplicates(prompt, is_seen):
     assert (prompt in seen) == is_seen
 
 
-def test_loops_and_broken_characters_are_garbled_but_examples_are_not():
-    assert is_garbled("Tell me why " + "it is so and " * 6) and is_garbled("Caf\ufffd au lait")
-    assert not any(map(is_garbled, ["Why?", LONG, "".join(f">>> double({n}) == {2 * n}\n" for n in range(9))]))
+def test_a_loop_repeats_itself_but_examples_do_not():
+    assert repeats_itself("Tell me why " + "it is so and " * 6)
+    assert not any(map(repeats_itself, ["Why?", LONG, "".join(f">>> double({n}) == {2 * n}\n" for n in range(9))]))
