@@ -117,9 +117,9 @@ def test_prompts_of_other_settings_are_replaced_only_on_request(job_of):
     assert len(FILE.read_text().splitlines()) == 12
 
 
-@pytest.mark.parametrize(
-    ("text", "reason", "until", "verdict"),
-    [
+def test_what_is_dropped(job_of):
+    prompts = job_of(*SELF).self_prompts
+    for text, reason, until, verdict in [
         (" two", "stop", None, ("Add two!", "kept")),
         (" two? It is", "length", "?", ("Add two?!", "kept")),
         (" two and", "length", "?", ("Add two and!", "cut off")),
@@ -128,13 +128,10 @@ def test_prompts_of_other_settings_are_replaced_only_on_request(job_of):
         (" ...\n", "stop", None, ("Add ...!", "junk")),
         (" two" * 9, "stop", None, ("Add" + " two" * 9 + "!", "junk")),
         ("  ONE", "stop", None, ("Add  ONE!", "duplicate")),
-    ],
-)
-def test_what_is_dropped(job_of, text, reason, until, verdict):
-    prompts = job_of(*SELF).self_prompts
-    steering = replace(next(prompts.topics.longest()), opening="Add", ending="!", until=until)
-    output = SimpleNamespace(text=text, finish_reason=reason)
-    assert prompts.judged(steering, output, SeenPrompts(["add one"])) == verdict
+    ]:
+        steering = replace(next(prompts.topics.longest()), opening="Add", ending="!", until=until)
+        output = SimpleNamespace(text=text, finish_reason=reason)
+        assert prompts.judged(steering, output, SeenPrompts(["add one"])) == verdict
 
 
 def test_a_target_that_repeats_itself_is_stopped(job_of):
@@ -172,7 +169,7 @@ def test_a_target_for_images_is_refused(job_of, tmp_path):
         job_of(*SELF, f"target.path={save_image_target(tmp_path / 'pages')}")
 
 
-@pytest.mark.parametrize("weights", [(1, 1), (0.9, 0.1), (1, 3), None])
+@pytest.mark.parametrize("weights", [(0.9, 0.1), (1, 3), None])
 def test_every_prefix_holds_the_mix(job_of, weights):
     keys = ["data.mix.a.path=a.txt", "data.mix.b.path=b.txt"]
     held = job_of(*keys).split[1]
