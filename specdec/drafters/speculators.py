@@ -48,3 +48,9 @@ def take_vocabulary(tensors: dict[str, Tensor], size: int, name: str | Path) -> 
     ids = (offsets.flatten().long() + torch.arange(offsets.numel())).tolist()
     require(ids and min(ids) >= 0 and max(ids) < size, f"{name} has a d2t that leads outside its vocabulary: mend it.")
     return ids
+
+
+def take_copies(tensors: dict[str, Tensor], vocabulary: list[int] | None) -> dict[str, tuple[list[int] | None, Tensor]]:
+    """Removes the embeddings and the head, and gives them as `Checkpoint.copies`."""
+    rows = {"embed_tokens": None, "lm_head": vocabulary}
+    return {key: (rows[key], tensors.pop(f"{key}.weight")) for key in rows if f"{key}.weight" in tensors}

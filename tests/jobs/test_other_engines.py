@@ -14,8 +14,9 @@ from transformers import AutoConfig
 
 from specdec import SpecdecError
 from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
-from specdec.drafters.dflash.config import FULL, SLIDING, DFlashConfig
+from specdec.drafters.dflash.config import DFlashConfig
 from specdec.drafters.dflash.speculators import to_authors_json, to_speculators_json
+from specdec.drafters.layer_config import FULL, SLIDING
 from specdec.export.launch_lines import launch_lines
 from specdec.targets.config import read_target_config
 

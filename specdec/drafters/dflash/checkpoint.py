@@ -13,7 +13,7 @@ from specdec.drafters.dflash.drafter import DFlashDrafter
 from specdec.drafters.dflash.model import DFlashModel
 from specdec.drafters.dflash.portability import PortableDFlash
 from specdec.drafters.dflash.speculators import to_authors_json
-from specdec.drafters.speculators import is_speculators, take_vocabulary
+from specdec.drafters.speculators import is_speculators, take_copies, take_vocabulary
 from specdec.drafters.vocabulary import read_vocabulary
 from specdec.errors import require
 from specdec.layers.fusion import load_weights
@@ -65,7 +65,6 @@ class DFlashCheckpoint(PortableDFlash):
             log.warning("%s has %s in its dflash_config, which specdec does not know or apply.", name, keys)
         tensors = {k.replace("_codebook.weight", "_codebook"): v for k, v in read_weights(folder, name).items()}
         vocabulary = take_vocabulary(tensors, config.vocab_size, name)
-        rows = {"embed_tokens": None, "lm_head": vocabulary}
-        copies = {key: (rows[key], tensors.pop(f"{key}.weight")) for key in rows if f"{key}.weight" in tensors}
+        copies = take_copies(tensors, vocabulary)
         tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith("verifier_")}
         return cls(config, tensors, vocabulary or read_vocabulary(folder, config.vocab_size), str(name), copies)

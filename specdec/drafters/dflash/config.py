@@ -8,12 +8,12 @@ from transformers import Qwen3Config
 
 from specdec.drafters.checkpoint import MethodConfig
 from specdec.drafters.dflash.foreign_keys import MASK_KEYS, UNSUPPORTED, in_authors_terms, refuse_unsupported
-from specdec.errors import SpecdecError, first_line, require
+from specdec.drafters.layer_config import FULL, SLIDING, check_shape, qwen3_config, shape_json, shape_of
+from specdec.errors import require
 from specdec.layers.rotary import Rotary
 from specdec.layers.shape import LayerShape
 from specdec.targets.config import TargetConfig
 
-FULL, SLIDING = "full_attention", "sliding_attention"
 DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 SCALE_KEYS = ("input_embedding_scale", "output_multiplier", "final_logit_softcapping")
 BLOCK_KEYS = ("block_size", "mask_token_id", "target_layer_ids")
@@ -50,8 +50,7 @@ class DFlashConfig:
         require(ids and len(set(ids)) == len(ids), f"The drafter's target layers {list(ids)} must be distinct.")
         require(0 <= self.mask_token_id < self.vocab_size, "The drafter's mask_token_id is outside its vocabulary.")
         require(set(self.layer_types) <= {FULL, SLIDING}, f"The drafter's layer_types must be {FULL} or {SLIDING}.")
-        require(shape.heads % shape.kv_heads == 0, "The drafter's heads must be a multiple of its kv_heads.")
-        require(shape.head_dim % 2 == 0, f"The drafter's head_dim is {shape.head_dim}: rotation needs an even one.")
+        check_shape(shape)
         if self.is_dflash2:
             require(min(getattr(self, key) for key in DFLASH2_KEYS) > 0, f"DFlash2 needs {', '.join(DFLASH2_KEYS)}.")
             require(
@@ -102,14 +101,7 @@ class DFlashConfig:
             "model_type": "qwen3",
             "dflash_config": {key: getattr(self, key) for key in nested} | anchored | for_vllm | self.unknown,
             "num_target_layers": self.num_target_layers,
-            "hidden_act": "silu",
-            "hidden_size": self.shape.hidden,
-            "intermediate_size": self.shape.intermediate,
-            "num_attention_heads": self.shape.heads,
-            "num_key_value_heads": self.shape.kv_heads,
-            "head_dim": self.shape.head_dim,
-            "attention_bias": self.shape.qkv_bias,
-            "rms_norm_eps": self.shape.eps,
+            **shape_json(self.shape),
             "num_hidden_layers": len(self.layer_types),
             "layer_types": self.layer_types,
             "sliding_window": self.sliding_window,
@@ -136,11 +128,7 @@ class DFlashConfig:
             require(isinstance(own[key], kind), f"{name} has {key} {own[key]!r} in its config.json: give {wanted}.")
         anchored = own.get("sample_from_anchor", False)
         require(anchored in (True, False), f"{name} has sample_from_anchor {anchored!r}: give true or false.")
-        fields: dict[str, Any] = raw | {"use_sliding_window": raw.get("sliding_window") is not None}
-        try:
-            qwen: Any = Qwen3Config(**fields)
-        except Exception as error:  # transformers' validators share no base class
-            raise SpecdecError(f"{name} has a config.json that transformers refuses ({first_line(error)}).") from error
+        qwen = qwen3_config(raw | {"use_sliding_window": raw.get("sliding_window") is not None}, name)
         require(qwen.hidden_act == "silu", f"{name} uses the activation {qwen.hidden_act!r}: only silu is supported.")
         rope: dict[str, Any] = dict(qwen.rope_parameters)
         features = {"target_hidden_size": qwen.hidden_size, "eagle_aux_hidden_state_layer_ids": [i + 1 for i in ids]}
@@ -148,9 +136,8 @@ class DFlashConfig:
             refuse_unsupported(keys, name, rope_dim=qwen.head_dim, **features)
         second = "DFlash2DraftModel" in (raw.get("architectures") or ()) or "selector_rank" in own
         require(not second or own.keys() >= set(DFLASH2_KEYS), f"{name} is DFlash2: add {', '.join(DFLASH2_KEYS)}.")
-        sizes = qwen.hidden_size, qwen.intermediate_size, qwen.num_attention_heads, qwen.num_key_value_heads
         return cls(
-            shape=LayerShape(*sizes, qwen.head_dim, qwen.rms_norm_eps, True, qwen.attention_bias, qwen.attention_bias),
+            shape=shape_of(qwen, qk_norm=True),
             layer_types=tuple(qwen.layer_types),
             vocab_size=qwen.vocab_size,
             max_positions=qwen.max_position_embeddings,

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from specdec.drafters.checkpoint import Checkpoint, host_copies
 from specdec.drafters.dflash.attention import BlockAttention, dense_masks, key_ranges, tiled_mask
 from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
-from specdec.drafters.dflash.config import DFLASH2_KEYS, FULL, SLIDING, DFlashConfig
+from specdec.drafters.dflash.config import DFLASH2_KEYS, DFlashConfig
 from specdec.drafters.dflash.drafter import DFlashDrafter
 from specdec.drafters.dflash.model import DFlashModel, LocalConv
 from specdec.drafters.dflash.selector import CandidateSelector, DerivedSelector
+from specdec.drafters.layer_config import FULL, SLIDING
 from specdec.drafters.losses import acceptance_length
 from specdec.drafters.trainable import Method, TrainingBatch
 from specdec.errors import require

@@ -5,9 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from specdec.drafters.dflash.config import SLIDING, DFlashConfig
+from specdec.drafters.dflash.config import DFlashConfig
 from specdec.drafters.dflash.speculators import check_expressible, to_speculators_json
 from specdec.drafters.exportable import Export, Exportable
+from specdec.drafters.layer_config import SLIDING
 from specdec.drafters.speculators import is_speculators
 from specdec.errors import SpecdecError
 from specdec.storage.files import read_json

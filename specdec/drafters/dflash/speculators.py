@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from specdec.drafters.dflash.config import DFLASH2_KEYS, FULL, SCALE_KEYS, DFlashConfig
+from specdec.drafters.dflash.config import DFLASH2_KEYS, SCALE_KEYS, DFlashConfig
 from specdec.drafters.dflash.foreign_keys import refuse_unsupported
+from specdec.drafters.layer_config import FULL
 from specdec.drafters.speculators import speculators_header
 from specdec.errors import require
 from specdec.targets.config import TargetConfig

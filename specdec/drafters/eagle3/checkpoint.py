@@ -20,7 +20,7 @@ from specdec.drafters.eagle3.layouts import (
 )
 from specdec.drafters.eagle3.model import Eagle3
 from specdec.drafters.exportable import Export, Exportable
-from specdec.drafters.speculators import is_speculators, take_vocabulary, vocabulary_maps
+from specdec.drafters.speculators import is_speculators, take_copies, take_vocabulary, vocabulary_maps
 from specdec.errors import require
 from specdec.layers.fusion import load_weights
 from specdec.ops.table import load_ops
@@ -45,10 +45,9 @@ class Eagle3Checkpoint(Exportable):
         tensors = {key.replace("midlayer.", "layers.0."): x for key, x in stored.items() if "verifier_" not in key}
         vocabulary = take_vocabulary(tensors, config.vocab_size, name)
         vocabulary = None if vocabulary == list(range(config.vocab_size)) else vocabulary
-        rows = {"embed_tokens": None, "lm_head": vocabulary}
-        copies = {key: (rows[key], tensors.pop(f"{key}.weight")) for key in rows if f"{key}.weight" in tensors}
+        copies = take_copies(tensors, vocabulary)
         require(
-            config.shape.hidden == config.target_hidden_size or len(copies) == len(rows),
+            config.shape.hidden == config.target_hidden_size or copies.keys() == {"embed_tokens", "lm_head"},
             f"{name} has another hidden size than its target, so it needs an embed_tokens and an lm_head: add them.",
         )
         for key, (tokens, weight) in copies.items():

@@ -6,6 +6,7 @@ from typing import Any
 from transformers import Qwen3Config
 
 from specdec.drafters.checkpoint import MethodConfig
+from specdec.drafters.layer_config import check_shape
 from specdec.errors import require
 from specdec.layers.rotary import Rotary
 from specdec.layers.shape import LayerShape
@@ -30,11 +31,9 @@ class Eagle3Config:
     norm_output: bool  # the next row's state is the normed output
 
     def __post_init__(self) -> None:
-        shape = self.shape
         require(self.block_size >= 2, f"The drafter's block_size is {self.block_size}: give 2 or more.")
         require(self.windows, "The drafter has no layers: give 1 or more.")
-        require(shape.heads % shape.kv_heads == 0, "The drafter's heads must be a multiple of its kv_heads.")
-        require(shape.head_dim % 2 == 0, f"The drafter's head_dim is {shape.head_dim}: rotation needs an even one.")
+        check_shape(self.shape)
         require(not (self.norm_before_fc and self.fc_norm), "norm_before_fc and fc_norm exclude each other: unset one.")
 
     def rotary(self) -> Rotary:

@@ -4,17 +4,14 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from transformers import Qwen3Config
-
 from specdec.drafters.eagle3.config import FLAGS, Eagle3Config
+from specdec.drafters.layer_config import FULL, SLIDING, qwen3_config, shape_json, shape_of
 from specdec.drafters.speculators import is_speculators, speculators_header
-from specdec.errors import SpecdecError, first_line, require
-from specdec.layers.shape import LayerShape
+from specdec.errors import SpecdecError, require
 from specdec.targets.config import TargetConfig
 
 log = logging.getLogger(__name__)
 
-FULL, SLIDING = "full_attention", "sliding_attention"
 # At the top level these count as transformers' `hidden_states` do, where 0 is the embeddings. In `eagle_config` they
 # are the layers whose outputs are read, and so one lower.
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
@@ -72,10 +69,8 @@ def from_json(raw: dict[str, Any], name: object) -> Eagle3Config:
         require(own.get(flag) in (None, True, False), f"{name} has {flag} {own.get(flag)!r}: give true or false.")
 
     parsed = parse_layer(layer, family, name)
-    sizes = parsed.hidden_size, parsed.intermediate_size, parsed.num_attention_heads, parsed.num_key_value_heads
-    biases = parsed.attention_bias, parsed.attention_bias, bool(layer.get("mlp_bias"))
     return Eagle3Config(
-        shape=LayerShape(*sizes, parsed.head_dim, parsed.rms_norm_eps, family == "qwen3", *biases),
+        shape=shape_of(parsed, family == "qwen3", bool(layer.get("mlp_bias"))),
         windows=tuple(layer.get("sliding_window") if kind == SLIDING else None for kind in parsed.layer_types),
         vocab_size=parsed.vocab_size,
         max_positions=parsed.max_position_embeddings,
@@ -88,7 +83,6 @@ def from_json(raw: dict[str, Any], name: object) -> Eagle3Config:
 
 
 def parse_layer(layer: dict[str, Any], family: str, name: object) -> Any:
-    """transformers knows the older spellings of RoPE's settings. Qwen3's config holds all that Llama's does."""
     fields = {key: value for key, value in layer.items() if value is not None and key not in UNREAD}
     match fields.get("rope_scaling"):
         case {"type": "mrope"} | {"rope_type": "mrope"}:  # Qwen2.5-VL's, which is plain RoPE on text
@@ -96,10 +90,7 @@ def parse_layer(layer: dict[str, Any], family: str, name: object) -> Any:
     if family == "llama":
         heads = layer["num_attention_heads"]
         fields = {"head_dim": layer["hidden_size"] // heads, "num_key_value_heads": heads} | fields
-    try:
-        return Qwen3Config(**fields)
-    except Exception as error:  # transformers' validators share no base class
-        raise SpecdecError(f"{name} has a config.json that transformers refuses ({first_line(error)}).") from error
+    return qwen3_config(fields, name)
 
 
 def proposed_tokens(raw: dict[str, Any]) -> Any:
@@ -152,15 +143,8 @@ def layer_json(config: Eagle3Config) -> dict[str, Any]:
     layer_types = [SLIDING if size else FULL for size in config.windows]
     return {
         "model_type": "qwen3" if shape.qk_norm else "llama",
-        "hidden_act": "silu",
-        "hidden_size": shape.hidden,
-        "intermediate_size": shape.intermediate,
-        "num_attention_heads": shape.heads,
-        "num_key_value_heads": shape.kv_heads,
-        "head_dim": shape.head_dim,
-        "attention_bias": shape.qkv_bias,
+        **shape_json(shape),
         "mlp_bias": shape.mlp_bias,
-        "rms_norm_eps": shape.eps,
         "num_hidden_layers": len(config.windows),
         "num_aux_hidden_states": len(config.target_layer_ids),
         "rope_parameters": config.rope_parameters,
