@@ -93,3 +93,27 @@ def write_run(folder, files=FILES):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(content if isinstance(content, str) else json.dumps(content))
     return Path(folder)
+
+
+def write_comparison(folder, labels=("ngram", "ours"), sets=("maths", "code"), error=None):
+    """Two drafters on two sets, of which the second is trained. With `error`, its second set failed."""
+    rows, means = [], []
+    for label, own, lengths in zip(labels, ("ngram", "ours"), ([1.25, 1.75], [4.0, 3.0])):
+        named = zip((*sets, "mean"), ("maths", "code", None), [*lengths, sum(lengths) / 2], [1.25, 1.75, 1.5])
+        for data, cell, length, base in named:
+            row = {"drafter": label, "data": data, "temperature": 0.0}
+            (rows if cell else means).append(row)
+            if error and own == "ours" and cell != "maths":
+                row["error"] = error
+                continue
+            row |= {"acceptance_length": length, "acceptance_low": length - 0.25, "acceptance_high": length + 0.25}
+            row |= {"speedup": 0.8 * length, "lossless": True}
+            if own == "ours":
+                row |= {"difference": length - base, "difference_low": 1.0, "difference_high": 3.0}
+            if cell:
+                row["cells"] = [f"{own}/{cell}-t0"]
+                write_run(Path(folder, *row["cells"]), {"eval.json": evaluation(acceptance_length=length)})
+    content = {"format_version": 1, "target": "./absent", "device": "cpu", "dtype": "float32", "batch_size": 1}
+    content |= {"temperatures": [0.0], "seeds": [0], "data": [{"label": data} for data in sets]}
+    content |= {"drafters": [{"label": labels[0], "runs": []}, {"label": labels[1], "runs": ["ours"]}]}
+    return write_run(folder, {"compare.json": content | {"rows": rows, "means": means}, "ours/metrics.jsonl": METRICS})

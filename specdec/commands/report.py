@@ -7,11 +7,13 @@ from typing import Any
 
 from specdec.errors import SpecdecError, require
 from specdec.keys import PathText, defaults
+from specdec.report.comparison import Comparison, read_comparison
 from specdec.report.document import render, save
+from specdec.report.names import folder_names, shorten_sweeps
 from specdec.report.notices import warnings_of
 from specdec.report.outputs import pack_outputs
 from specdec.report.page_images import PageImages
-from specdec.report.runs import find_runs, read_runs
+from specdec.report.runs import Run, find_runs, read_run
 from specdec.report.sections import build_sections
 from specdec.report.views import Section
 from specdec.report.wandb_views import wandb_views
@@ -31,12 +33,13 @@ class ReportSettings:
     out: PathText
     runs: Any = None  # a folder or a list of them, which no type of a config's can say
     max_outputs: int = DEFAULTS["max_outputs"]
+    max_tokens: int = DEFAULTS["max_tokens"]
     max_pages: int = DEFAULTS["max_pages"]
     data: Source = field(default_factory=Source)
     target: Source = field(default_factory=Source)
 
     def __post_init__(self) -> None:
-        for key in ("max_outputs", "max_pages"):
+        for key in ("max_outputs", "max_tokens", "max_pages"):
             require(getattr(self, key) >= 0, f"{key} is {getattr(self, key)}: give 0 or more.")
         if (path := self.data.path) is not None:
             require(Path(path).expanduser().exists(), f"{path} does not exist: point data.path= at the documents.")
@@ -58,12 +61,28 @@ def report_run(out: Path, tracker: Tracker) -> None:
             tracker.run.log(wandb_views(sections))
 
 
+def read_folders(folders: list[Path]) -> tuple[list[Run], list[Comparison]]:
+    runs: list[Run] = []
+    comparisons = []
+    for name, folder in zip(folder_names(folders), folders):
+        if comparison := read_comparison(f"{name}: " if len(folders) > 1 else "", folder):
+            comparisons.append(comparison)
+            runs += comparison.runs()
+        else:
+            runs.append(read_run(name, folder))
+    shorten_sweeps(runs)
+    return runs, comparisons
+
+
 def write_report(folders: list[Path], settings: ReportSettings) -> list[Section]:
-    runs, path = read_runs(folders), Path(settings.out) / "report.html"
-    sections, images = build_sections(runs), PageImages(settings.max_pages, settings.data.path)
-    outputs, notices = pack_outputs(runs, settings.max_outputs, images, settings.target.path)
+    (runs, comparisons), path = read_folders(folders), Path(settings.out) / "report.html"
+    sections, images = build_sections(runs, comparisons), PageImages(settings.max_pages, settings.data.path)
+    outputs, notices = pack_outputs(runs, settings.max_outputs, settings.max_tokens, images, settings.target.path)
     for notice in notices:
         log.warning("%s", notice)
-    save(path, render(runs, sections, outputs, [line for run in runs for line in warnings_of(run)] + notices))
+    warnings = [line for own in comparisons for line in own.failures()]
+    warnings += [line for run in runs for line in warnings_of(run)]
+    title = folders[0].resolve().name if len(folders) == 1 else f"{len(runs)} runs"
+    save(path, render(title, runs, sections, outputs, warnings + notices))
     log.info("Report: %s (%.1f MB)", path, path.stat().st_size / 1e6)
     return sections

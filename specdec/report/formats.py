@@ -49,6 +49,7 @@ class Rate(Record):
 class Timing(Record):
     batch_size: int
     prompts: int
+    acceptance_length: float | None = None
     speedup: float | None
     end_to_end_speedup: float
     plain: Rate
@@ -61,27 +62,94 @@ class Difference(Record):
     near_tie: bool
 
 
-class Evaluation(Record):
+class Measured(Record):
+    prompts: int
+    acceptance_length: float
+    acceptance_interval: tuple[float, float]
+
+
+class Hinted(Measured):
+    speeds: list[Timing]
+
+
+class OnTrainingPrompts(Measured):
+    better_buy: str | None = None
+
+
+class Effort(Record):
+    steps: int | None = None
+    seconds: float | None = None
+    prompts: int | None = None
+    tokens: int | None = None
+
+
+class Evaluation(Measured):
     target: str
     drafter: str = ""
     device: str
     dtype: str
     block_size: int
-    acceptance_length: float
-    acceptance_interval: tuple[float, float]
+    draft: str = "chain"
+    drafts_per_step: float | None = None
     acceptance_by_position: list[float]
     acceptance_length_with_loops: float
     speedup: float | None
-    prompts: int
     loops: int
     identical: int
     speeds: list[Timing]
     differences: list[Difference]
     outputs: list[Response]
+    hints: Hinted | None = None
+    on_training_prompts: OnTrainingPrompts | None = None
+    effort: Effort | None = None
     transformers_tokens_per_second: float | None = None
     settings: dict[str, Any] = {}
     quantization: dict[str, Any] | None = None
     trained_with: dict[str, Any] | None = None
+
+
+class ComparedRow(Record):
+    drafter: str
+    data: str
+    temperature: float
+    acceptance_length: float | None = None
+    acceptance_low: float | None = None
+    acceptance_high: float | None = None
+    difference: float | None = None
+    difference_low: float | None = None
+    difference_high: float | None = None
+    acceptance_length_with_loops: float | None = None
+    seed_deviation: float | None = None
+    speedup: float | None = None
+    tokens_per_second: float | None = None
+    plain_tokens_per_second: float | None = None
+    prompts: int | None = None
+    loops: int | None = None
+    seeds: int | None = None
+    lossless: bool | None = None
+    train_steps: int | float | None = None
+    train_seconds: float | None = None
+    train_tokens: int | float | None = None
+    error: str | None = None
+    cells: list[str] = []
+
+
+class Labelled(Record):
+    label: str
+    runs: list[str] = []
+
+
+class Compared(Record):
+    target: str
+    device: str
+    dtype: str
+    batch_size: int
+    temperatures: list[float] = Field(min_length=1)
+    seeds: list[int]
+    drafters: list[Labelled] = Field(min_length=1)
+    data: list[Labelled] = Field(min_length=1)
+    rows: list[ComparedRow]
+    means: list[ComparedRow]
 
 
 class Training(Record):
@@ -124,7 +192,7 @@ class Fidelity(Record):
     agreement: float
 
 
-class Comparison(Fidelity):
+class Recipe(Fidelity):
     name: str
     text_similarity: float | None
     acceptance_length: float | None
@@ -136,4 +204,4 @@ class Quantization(Record):
     settings: dict[str, Any]
     layers: list[Layer]
     curve: list[Fidelity]
-    comparisons: list[Comparison]
+    comparisons: list[Recipe]

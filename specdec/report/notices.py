@@ -7,6 +7,8 @@ from specdec.storage.files import first_difference
 
 
 def warnings_of(run: Run) -> Iterator[str]:
+    if run.family and not run.folder.is_dir():
+        yield f"{run.name} is in the comparison, but its folder is missing."
     if (result := run.evaluation) is None:
         return
     if fault := next((difference for difference in result.differences if not difference.near_tie), None):

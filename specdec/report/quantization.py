@@ -20,7 +20,7 @@ def quantization(results: dict[str, Quantization]) -> Section:
         rows = [[c.name, c.size, c.kl, c.agreement, c.text_similarity, c.acceptance_length] for c in result.comparisons]
         if rows:
             columns = COLUMNS | {"Acceptance length": ".2f"}
-            section.tables.append(Table(f"{name}, on held-out responses", columns, rows, bar="KL"))
+            section.tables.append(Table(f"{name}, on held-out responses", columns, rows, bar="KL", run=name))
     curves = [Series(name, [(round(100 * p.size, 1), p.kl) for p in own.curve]) for name, own in results.items()]
     plots = [Plot("KL by budget", "size, %", "KL", curves)]
     for format in ("nvfp4", "fp8"):
@@ -41,7 +41,8 @@ def format_map(name: str, result: Quantization) -> Grid:
         rows[layer.kind][depths.index(layer.index)] = Cell(layer.format, BITS.get(layer.format, "?"), detail)
     categories = list(dict.fromkeys([*BITS, *(layer.format for layer in result.layers)]))
     title = f"{name}, bits by depth"
-    return Grid(title, [*map(str, depths)], dict(rows), categories, f"{result.target} at a size of {result.size:.1%}.")
+    note = f"{result.target} at a size of {result.size:.1%}."
+    return Grid(name, title, [*map(str, depths)], dict(rows), categories, note)
 
 
 def sensitivity_by_depth(layers: list[Layer], format: str) -> list[tuple[float, float]]:

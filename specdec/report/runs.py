@@ -1,7 +1,6 @@
 """Finds run folders and reads them. A file may be absent, but not damaged."""
 
 import json
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,10 +27,11 @@ class Run:
     metrics: list[Metrics]
     bench: Bench | None
     quantization: Quantization | None
+    family: str | None = None  # in a comparison, its drafter
 
 
 def find_runs(given: Sequence[str]) -> list[Path]:
-    """Each folder that is a run, and the runs inside it."""
+    """Each folder that is a run or a comparison, and the runs inside it."""
     found: list[Path] = []
     for name in given:
         folder = Path(name).expanduser()
@@ -47,6 +47,9 @@ def find_runs(given: Sequence[str]) -> list[Path]:
 
 
 def runs_under(folder: Path, depth: int) -> Iterator[Path]:
+    if (folder / "compare.json").exists():  # which names its runs; the folder may hold others that were dropped
+        yield folder
+        return
     if any((folder / name).exists() for name in RUN_FILES):
         yield folder
     for child in sorted(folder.iterdir()) if depth else ():
@@ -54,16 +57,7 @@ def runs_under(folder: Path, depth: int) -> Iterator[Path]:
             yield from runs_under(child, depth - 1)
 
 
-def read_runs(folders: Sequence[Path]) -> list[Run]:
-    """Each is named by as much of its path as tells it from the others."""
-    paths = [folder.resolve() for folder in folders]
-    shared = os.path.commonpath([path.parent for path in paths])
-    distinct = len({path.name for path in paths}) == len(paths)
-    names = [path.name if distinct else str(path.relative_to(shared)) for path in paths]
-    return [read_run(name, folder) for name, folder in zip(names, folders)]
-
-
-def read_run(name: str, folder: Path) -> Run:
+def read_run(name: str, folder: Path, family: str | None = None) -> Run:
     return Run(
         name,
         folder,
@@ -72,6 +66,7 @@ def read_run(name: str, folder: Path) -> Run:
         read_metrics(folder / "metrics.jsonl"),
         read_file(folder / "bench.json", Bench),
         read_file(folder / "quantization.json", Quantization),
+        family,
     )
 
 

@@ -9,12 +9,12 @@ from specdec.report.views import Section
 
 
 def wandb_views(sections: Sequence[Section]) -> dict[str, Any]:
-    """Of one run. Its training curves are in wandb already, step by step."""
+    """Of one run, or the tables of a comparison. Training curves are in wandb already, step by step."""
     import wandb
 
     views: dict[str, Any] = {}
-    for section in sections:
-        for plot in section.plots if section.title != "Training" else ():
+    for section in [section for section in sections if section.title == "Comparison"] or sections:
+        for plot in section.plots if section.title not in ("Training", "Comparison") else ():
             points = wandb.Table([plot.x_label, plot.y_label], [list(point) for point in plot.series[0].points])
             draw = wandb.plot.bar if plot.kind == "bars" else wandb.plot.line
             views[key_of(section, plot.title)] = draw(points, plot.x_label, plot.y_label, title=plot.title)

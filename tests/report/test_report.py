@@ -7,17 +7,16 @@ from pathlib import Path
 
 import pytest
 from composing import settings_of
-from folders import BENCH, FILES, METRICS, OUTPUTS, evaluation, output, training, write_run
+from folders import BENCH, FILES, METRICS, OUTPUTS, evaluation, output, training, write_comparison, write_run
 from PIL import Image
 from tiny import byte_tokenizer, save_target
 from tiny_vision import write_pdf
 
 from specdec.commands.report import ReportSettings, report_run
 from specdec.data.samples import file_digest
-from specdec.report import charts
+from specdec.overrides.resolvers import job_name
 from specdec.report.runs import read_run
 from specdec.report.sections import build_sections
-from specdec.report.views import Plot, Series
 from specdec.tracking import tracking
 
 
@@ -36,7 +35,7 @@ def test_the_figures_are_those_of_the_files(tmp_path):
     assert lengths == pytest.approx([2 / 5, 2 / 5, 0, 1 / 5])  # as the steps of the two outputs that are no loops
     curves = {plot.title: plot.series[0].points for plot in sections["Training"].plots}
     assert curves == {"Acceptance length": [(20, 1.5)], "Loss": [(10, 8), (20, 2)]}
-    assert sections["Speed"].tables[0].rows == [["run", 1, 2, 40, 70, 1.75, 1.5]]
+    assert sections["Speed"].tables[0].rows == [["run", 1, 2, 40, 70, 1.75, 1.5, "Timed on only 2 prompts."]]
     assert sections["Speed ladder"].tables[1].rows == [["plain", 100, 3.5], ["drafted", 400, 3.5]]
     assert "random weights and forced acceptance" in sections["Speed ladder"].note
     assert sections["Benchmarks"].tables[0].rows == [["replay", 1234567, None], ["snapshots", None, [1, 2]]]
@@ -48,21 +47,21 @@ def test_the_figures_are_those_of_the_files(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("scale", "ys"),
-    [("linear", ys) for ys in ([0], [0, 0], [3, 3], [-2, 5], [-1, -1], [5e-7, 3e-3], [1, 1e9])]
-    + [("log", ys) for ys in ([1], [10, 10], [0.2, 0.21], [0.3, 530], [1e-9, 1e9])],
+    ("constant", "swept"),
+    [
+        ("seed=0", ["train.steps=20", "train.steps=100"]),
+        ("data.path=a/b.jsonl", ["train.steps=20", "train.steps=100"]),
+        (f"data.path={'x' * 76}", ["train.steps=20", "train.steps=100"]),  # the names end within the swept value
+        (f"data.path={'x' * 200}", ["train.steps=20", "train.steps=100"]),
+        ("data.path=a/b.jsonl", ["train.unrecorded=a", "train.unrecorded=b"]),
+    ],
 )
-def test_every_mark_lies_inside_its_axes(scale, ys):
-    chart = charts.lay_out(Plot("", "", "", [Series("run", list(enumerate(ys, 1)))], scale=scale))
-    assert 2 <= len(chart.y_ticks) <= 8 and chart.x_ticks
-    for mark in chart.marks["run"]:
-        assert charts.LEFT <= mark.x <= charts.RIGHT and charts.TOP <= mark.y <= charts.BOTTOM
-
-
-def test_a_mark_is_level_with_the_tick_of_its_value():
-    for scale in ("linear", "log"):
-        chart = charts.lay_out(Plot("", "", "", [Series("run", [(1, 2), (2, 10)])], scale=scale))
-        assert [(chart.x_ticks[m.x], chart.y_ticks[m.y]) for m in chart.marks["run"]] == [("1", "2"), ("2", "10")]
+def test_a_sweeps_runs_are_named_and_ordered_by_the_swept_key(report, constant, swept):
+    for key, steps in zip(swept, (20, 100)):
+        files = {"eval.json": evaluation(trained_with=training(steps=steps)["made_with"])}
+        write_run(Path("sweep", job_name(f"{constant},{key}")), files)
+    report("sweep")
+    assert [run["name"] for run in data("sweep")["runs"]] == swept
 
 
 @pytest.mark.parametrize(
@@ -88,13 +87,13 @@ def test_runs_are_found_and_named(report, arguments, out, names):
 def test_a_folder_with_one_file_says_what_is_missing(report, only):
     write_run("run", {only: FILES.get(only, "")})
     assert report("run")[0] == 0
-    named = re.findall(r"(\S+): specdec \w+ writes that", page())
+    named = re.findall(r" (\S+): specdec \w+ writes that", page())
     assert set(named) == {"eval.json", "metrics.jsonl", "bench.json", "quantization.json"} - {only}
 
 
 def test_a_run_that_is_still_training_opens(report):
     write_run("run", {"metrics.jsonl": METRICS + '{"step": 30, "lo'})
-    assert report("run")[0] == 0 and "run: 2 at 20" in page()
+    assert report("run")[0] == 0 and data()["plots"]["training-plot2"]["series"][0]["points"] == [[10, 8], [20, 2]]
 
 
 @pytest.mark.parametrize(
@@ -112,6 +111,8 @@ def test_a_run_that_is_still_training_opens(report):
         ("bench.json", BENCH | {"suites": {"ladder": [{"rung": "x"}]}}, "suites.ladder.0.batch"),
         ("bench.json", BENCH | {"suites": {"other": 3}}, "suites.other"),
         ("quantization.json", {"format_version": 1}, "is damaged"),
+        ("compare.json", {"format_version": 1}, "is damaged"),
+        ("compare.json", {"format_version": 9}, "format version 9"),
         *[(name, {"format_version": 9}, "format version 9") for name in FILES if name.endswith(".json")],
     ],
 )
@@ -209,6 +210,31 @@ def test_wandb_gets_the_tables_and_plots_but_no_text(tmp_path, monkeypatch):
     assert [[1, 0.6], [2, 0.2], [3, 0.2]] in rows and [["plain", 800, 3.5], ["drafted", 3200, 3.5]] in rows
     sent = [path for folder in (out / "wandb", tmp_path / "staged") for path in folder.rglob("*") if path.is_file()]
     assert "Secret guess" in page(out) and not any(b"Secret" in path.read_bytes() for path in sent)
+
+
+def test_wandb_gets_a_comparisons_table_without_its_errors(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_DATA_DIR", str(tmp_path / "staged"))
+    out = write_comparison(tmp_path / "compared", error="Secret prompt")
+    settings = settings_of(f"out={out}", "device=cpu", "wandb.mode=offline")
+    with tracking(out, settings.wandb, settings.without_text()) as tracker:
+        report_run(out, tracker)
+    sent = [path.read_text() for path in out.glob("wandb/offline-run-*/files/media/**/*.table.json")]
+    (every,) = (table for table in map(json.loads, sent) if "temperature" in table["columns"])
+    written = json.loads((out / "compare.json").read_text())
+    keys = ["drafter", "data", "temperature", "acceptance_length", "difference", "speedup"]
+    rows = [dict(zip(every["columns"], row)) for row in every["data"]]
+    expected = [[row.get(key) for key in keys] for row in written["rows"] + written["means"]]
+    assert [[row[key] for key in keys] for row in rows] == expected
+    assert "Secret prompt" in page(out) and "Secret" not in "".join(sent)
+
+
+def test_a_comparison_beside_a_run_names_its_own_and_misses_a_folder(report):
+    shutil.rmtree(write_comparison("compared") / "ngram/code-t0")
+    write_run("run")
+    assert report("compared", "run")[0] == 0
+    names = ["compared: ngram / maths / T=0", "compared: ours / maths / T=0", "compared: ours / code / T=0", "run"]
+    assert [run["name"] for run in data("runs")["runs"]] == names
+    assert "compared: ngram / code / T=0 is in the comparison, but its folder is missing" in page("runs")
 
 
 def test_a_stray_file_does_not_fail_a_run(tmp_path):

@@ -8,18 +8,13 @@ const ORDERS = {
   misses: (output) => -followed(output).length,
 };
 
-const $ = (id) => document.getElementById(id);
-const state = { listed: [], output: null, group: null }; // `group` is the key of the frequent miss that is followed
-const currentRun = () => DATA.runs[$("run").selectedIndex];
+const CONTROLS = ["run", "order", "find", "loops", "pictured", "inline", "zoom", "group"];
+
+// `group` is the key of the frequent miss that is followed. `filters` is the part of the view that `listed` is made from.
+const state = { listed: [], output: null, group: null, filters: null };
+const currentRun = () => prepare(DATA.runs[$("run").selectedIndex]);
 const plural = (count, one, many = `${one}s`) => `${count.toLocaleString("en")} ${count === 1 ? one : many}`;
 const percent = (share) => `${(100 * share).toFixed(share < 0.1 ? 1 : 0)}%`;
-
-function make(tag, className, ...children) {
-  const element = document.createElement(tag);
-  if (className) element.className = className;
-  element.append(...children);
-  return element;
-}
 
 function visible(text) {
   const marks = { " ": "\u00b7", "\n": "\u21b5", "\t": "\u21e5" };
@@ -68,40 +63,50 @@ function reveal(element, pane) {
   if (inner.left < outer.left || inner.right > outer.right) pane.scrollLeft += inner.left - outer.left - 8;
 }
 
-function refresh(keep) {
+function refresh() {
+  const { outputs, total } = currentRun();
   const words = $("find").value.toLowerCase();
-  const found = currentRun().outputs.filter(
-    (output) =>
-      ($("loops").checked || !output.loop) && (!$("pictured").checked || output.image) && output.searched.includes(words),
-  );
+  const matching = outputs.filter((output) => (!$("pictured").checked || output.image) && output.searched.includes(words));
+  const found = matching.filter((output) => $("loops").checked || !output.loop);
+  const groups = countMisses(found, $("group").value);
+  state.group = groups.find((group) => group.key === view.get("miss"))?.key ?? null; // one that is not here cannot filter
   const rank = ORDERS[$("order").value];
   const ranked = found.filter((output) => state.group === null || followed(output).length).map((o) => [rank(o), o]);
   state.listed = ranked.sort(([a], [b]) => a - b).map(([, output]) => output);
-  drawMisses(found);
-  select((keep && state.listed.find((output) => output.name === state.output?.name)) || state.listed[0]);
+  const whole = outputs.length === total;
+  state.whyEmpty = matching.length ? "Only loops match: tick Loops." : `No output ${whole ? "" : "in this page "}matches.`;
+  $("part").hidden = whole;
+  $("part").textContent =
+    `This page holds ${outputs.length} of the run's ${plural(total, "output")}, taken in turn from the worst, the first, ` +
+    "the best and the most missed. Find and Top misses see only those; max_outputs= and max_tokens= give more.";
+  drawScale();
+  drawMisses(groups, found.length ? "No draft was refused here." : "No output to count.");
 }
 
-function drawMisses(outputs) {
-  const grouping = $("group").value;
-  const groups = countMisses(outputs, grouping);
+function missLabel({ key, output, step }) {
+  return {
+    pair: () => [chip(step.guess, "wrong"), " \u2192 ", chip(output.tokens[step.last], "right")],
+    token: () => [chip(output.tokens[step.last], "right")],
+    after: () => ["after ", chip(output.tokens[step.last - 1])],
+    kind: () => [key],
+  }[$("group").value]();
+}
+
+function drawMisses(groups, emptyText) {
   const total = groups.reduce((sum, group) => sum + group.missed, 0);
-  const rows = groups.slice(0, MOST_GROUPS).map(({ key, output, step, missed, tried }) => {
-    const label = {
-      pair: () => [chip(step.guess, "wrong"), " \u2192 ", chip(output.tokens[step.last], "right")],
-      token: () => [chip(key, "right")],
-      after: () => ["after ", chip(key)],
-      kind: () => [key],
-    }[grouping]();
+  const chosen = groups.find((group) => group.key === state.group);
+  $("following").hidden = !chosen;
+  $("following").replaceChildren(...(chosen ? ["Only ", ...missLabel(chosen), " \u00d7"] : []));
+  const rows = groups.filter((group, index) => index < MOST_GROUPS || group === chosen).map((group) => {
+    const { key, missed, tried } = group;
     const figure = [missed.toLocaleString("en"), make("span", "muted", tried ? ` of ${tried.toLocaleString("en")}` : "")];
-    const button = row(label, figure, missed / groups[0].missed, key === state.group, () => {
-      state.group = key === state.group ? null : key;
-      refresh(true);
-    });
+    const follow = () => choose({ miss: group === chosen ? "" : key });
+    const button = row(missLabel(group), figure, missed / groups[0].missed, group === chosen, follow);
     button.title = `${percent(missed / total)} of the ${plural(total, "miss", "misses")}`;
     if (tried) button.title += `; ${percent(missed / tried)} of such drafts were refused`;
     return button;
   });
-  fillRows($("misses"), rows, "No draft was refused here.");
+  fillRows($("misses"), rows, emptyText);
 }
 
 function drawList() {
@@ -109,12 +114,13 @@ function drawList() {
   const rows = state.listed.map((output) => {
     const marks = [output.loop && "loop", output.image && "image", state.group !== null && `\u00d7${followed(output).length}`];
     const figure = [...marks.filter(Boolean).map((mark) => make("small", "", mark)), output.acceptance?.toFixed(1) ?? "\u2013"];
-    const button = row([output.name], figure, output.acceptance / block, output === state.output, () => select(output));
+    const open = ({ isTrusted }) => choose({ output: output.key }, isTrusted ? undefined : "output"); // the arrow keys click too
+    const button = row([output.name], figure, output.acceptance / block, output === state.output, open);
     button.title = output.name;
     return button;
   });
   $("count").textContent = `${state.listed.length} of ${plural(total, "output")}`;
-  fillRows($("list"), rows, "No output matches.");
+  fillRows($("list"), rows, state.whyEmpty);
 }
 
 function drawScale() {
@@ -177,7 +183,9 @@ function showTip(band) {
   const line = (label, token, className) =>
     make("div", "", make("span", "", label), chip(token, className), make("small", "", `id ${DATA.tokens[token][0]}`));
   const lines = [make("b", "", `Step ${index + 1} of ${steps.length}: ${plural(length, "token")}`)];
-  if (guess === NONE) lines.push(make("div", "", length === currentRun().block ? "Every draft was kept." : "No draft was refused."));
+  const { block, tree } = currentRun();
+  const kept = tree ? "No draft of the tree was left to judge." : length === block ? "Every draft was kept." : "No draft was refused.";
+  if (guess === NONE) lines.push(make("div", "", kept));
   else lines.push(line(`Draft ${length} was`, guess, "wrong"), line("The target chose", tokens[last], "right"));
   hideTip();
   band.setAttribute("aria-describedby", "tip");
@@ -198,7 +206,7 @@ function placeTip() {
   if (!band) return;
   const [tip, pane] = [$("tip"), $("body").getBoundingClientRect()];
   const anchor = band.lastChild.getClientRects()[0] ?? band.getBoundingClientRect();
-  const below = anchor.bottom + 6 + tip.offsetHeight < innerHeight;
+  const below = anchor.bottom + 6 + tip.offsetHeight < Math.min(innerHeight, pane.bottom + 8); // not over the page's image
   tip.style.left = `${Math.max(8, Math.min(anchor.left - 24, pane.right - tip.offsetWidth - 8))}px`;
   tip.style.top = `${below ? anchor.bottom + 6 : anchor.top - 6 - tip.offsetHeight}px`;
   tip.style.visibility = anchor.bottom < pane.top || anchor.top > pane.bottom ? "hidden" : "";
@@ -210,7 +218,7 @@ function hideTip() {
 }
 
 function focusStep(index) {
-  $("text").querySelectorAll(".step")[index]?.focus();
+  $("text").querySelectorAll(".step")[index]?.focus({ preventScroll: true });
 }
 
 function focusMiss(direction, from) {
@@ -220,7 +228,7 @@ function focusMiss(direction, from) {
   const outputs = direction > 0 ? state.listed : state.listed.toReversed();
   const next = outputs.slice(outputs.indexOf(state.output) + 1).find((output) => followed(output).length);
   if (!next) return;
-  select(next);
+  choose({ output: next.key }, "output");
   focusStep(ahead(next)[0].index);
 }
 
@@ -232,6 +240,10 @@ $("text").addEventListener("mouseleave", () => (document.activeElement.step ? sh
 $("text").addEventListener("focusin", ({ target }) => {
   $("text").querySelector('[tabindex="0"]').tabIndex = -1;
   target.tabIndex = 0;
+  if (target.matches(":focus-visible")) {
+    $("spread").scrollIntoView({ block: "nearest" });
+    reveal(target.lastChild, $("body"));
+  }
   showTip(target);
 });
 $("text").addEventListener("focusout", hideTip);
@@ -252,17 +264,29 @@ addEventListener("keydown", (event) => {
   event.preventDefault();
 });
 
-function openRun() {
-  if (currentRun().outputs.every((output) => output.loop)) $("loops").checked = true;
-  drawScale();
-  refresh(true);
+// Whatever is changed, the output and the miss that are shown stay if they can.
+function choose(changes, streak) {
+  change($("outputs"), { output: state.output?.key, miss: state.group, ...changes }, streak);
 }
 
-$("run").onchange = openRun;
-$("order").onchange = () => refresh(false);
-$("find").oninput = $("loops").onchange = $("pictured").onchange = () => refresh(true);
-$("group").onchange = () => {
-  state.group = null;
-  refresh(true);
-};
-openRun();
+painters.push(() => {
+  for (const id of CONTROLS) {
+    if ($(id).type === "checkbox") $(id).checked = view.has(id);
+    else $(id).value = view.get(id) ?? "";
+    if ($(id).selectedIndex < 0) $(id).selectedIndex = 0;
+  }
+  $("loops").disabled = currentRun().outputs.every((output) => output.loop);
+  $("loops").checked ||= $("loops").disabled;
+  const filters = JSON.stringify([...CONTROLS, "miss"].map((key) => view.get(key)));
+  const changed = filters !== state.filters;
+  if (changed) refresh();
+  state.filters = filters;
+  const output = state.listed.find(({ key }) => key === view.get("output")) ?? state.listed[0];
+  if (changed || output !== state.output) select(output);
+});
+
+for (const id of CONTROLS) {
+  const reset = { order: { output: "" }, group: { miss: "" } }[id];
+  $(id).oninput = () => choose({ [id]: $(id).type === "checkbox" ? $(id).checked : $(id).value, ...reset }, id === "find" && id);
+}
+$("following").onclick = () => choose({ miss: "" });

@@ -1,12 +1,13 @@
 // Verify steps and misses, as data. A token is an index into DATA.tokens, which holds [id, text].
-"use strict";
 
-const DATA = JSON.parse(document.getElementById("data").textContent);
 const NONE = -1;
+const idOf = (token) => DATA.tokens[token][0];
 const textOf = (token) => DATA.tokens[token][1];
 
-for (const run of DATA.runs) {
-  for (const output of run.outputs) {
+// When a run is first opened, so that a page of many runs loads as quickly as a page of one.
+function prepare(run) {
+  const keys = new Set();
+  for (const output of run.prepared ? [] : run.outputs) {
     let end = 1; // the first token comes from prefill
     output.steps = output.lengths.map((length, index) => {
       end += length;
@@ -14,8 +15,13 @@ for (const run of DATA.runs) {
     });
     output.misses = output.steps.filter((step) => step.guess !== NONE);
     output.acceptance = output.steps.length ? (end - 1) / output.steps.length : null;
+    output.prompt = DATA.prompts[output.prompt];
     output.searched = [output.name, output.prompt, output.tokens.map(textOf).join("")].join("\n").toLowerCase();
+    output.key = keys.has(output.name) ? `${output.name} (${keys.size})` : output.name;
+    keys.add(output.key);
   }
+  run.prepared = true;
+  return run;
 }
 
 function kindOf(text) {
@@ -28,12 +34,26 @@ function kindOf(text) {
 }
 const KINDS = DATA.tokens.map(([, text]) => kindOf(text));
 
+// DocTags write a coordinate as <loc_96>, in one token or in several.
+function kindsOf(output) {
+  const pieces = output.tokens.map(textOf);
+  const text = pieces.join("");
+  const inside = new Uint8Array(text.length);
+  for (const { 0: tag, index } of text.matchAll(/<loc_\d*>?/g)) inside.fill(1, index, index + tag.length);
+  let end = 0;
+  return pieces.map((piece, at) => {
+    end += piece.length;
+    if (!piece || !inside.subarray(end - piece.length, end).every(Boolean)) return KINDS[output.tokens[at]];
+    return /\d/.test(piece) ? "coordinates" : "tags";
+  });
+}
+
 // Each gives the group of a draft for output.tokens[at].
 const GROUPINGS = {
-  pair: (output, at, guess) => `${guess} ${output.tokens[at]}`,
-  token: (output, at) => output.tokens[at],
-  after: (output, at) => output.tokens[at - 1],
-  kind: (output, at) => KINDS[output.tokens[at]],
+  pair: (output, at, guess) => `${idOf(guess)}-${idOf(output.tokens[at])}`,
+  token: (output, at) => `${idOf(output.tokens[at])}`,
+  after: (output, at) => `${idOf(output.tokens[at - 1])}`,
+  kind: (output, at) => (output.kinds ??= kindsOf(output))[at],
 };
 
 // The groups, most missed first. `tried` counts the drafts that the target judged, kept ones included.
