@@ -65,11 +65,12 @@ def read_folders(folders: list[Path]) -> tuple[list[Run], list[Comparison]]:
     runs: list[Run] = []
     comparisons = []
     for name, folder in zip(folder_names(folders), folders):
+        run = read_run(name, folder)
         if comparison := read_comparison(f"{name}: " if len(folders) > 1 else "", folder):
             comparisons.append(comparison)
             runs += comparison.runs()
-        else:
-            runs.append(read_run(name, folder))
+        if not comparison or run.evaluation or run.metrics or run.bench or run.quantization:  # a folder may be both
+            runs.append(run)
     shorten_sweeps(runs)
     return runs, comparisons
 

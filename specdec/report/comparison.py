@@ -61,7 +61,7 @@ def comparison_section(comparisons: Sequence[Comparison], runs: Sequence[Run]) -
             section.tables.append(by_drafter(own, temperature, cautions))
             section.plots += bars(own, temperature)
         section.tables[-1].terms = {"Difference": DIFFERENCE, "Lossless": TERMS["Lossless"]}
-        section.tables[-1].note = "With several sets, the figures on the left are the means over them."
+        section.tables[-1].note = "The figures on the left are the means over the sets." if own.result.means else ""
         section.tables.append(every_row(own))
     return section
 

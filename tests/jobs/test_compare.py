@@ -89,6 +89,14 @@ def test_rows_are_those_of_the_evaluations(grid):
         assert mean["acceptance_length"] == pytest.approx(sum(lengths) / 2)
 
 
+def test_the_report_holds_every_figure_of_the_table(grid):
+    out, result = grid[:2]
+    page = (out / "report.html").read_text()
+    figures = [value for row in result["rows"] + result["means"] for value in row.values() if isinstance(value, float)]
+    assert figures and all(f'data-value="{value}"' in page for value in figures)
+    assert "ngram / b / T=1" in page and 'class="notice"' not in page
+
+
 def test_a_cell_is_what_evaluate_measures(grid, compare):
     alone = ["data.path=b.jsonl", f"drafter.path={grid[0] / 'dflash2'}", "sampling.temperature=1"]
     assert compare(*alone, name="evaluate")[0] == 0

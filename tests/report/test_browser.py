@@ -233,6 +233,7 @@ def test_a4_has_every_column_and_plot_in_colour(page):
     sheets = list(pypdfium2.PdfDocument(page.pdf(format="A4")))
     printed = [" ".join(sheet.get_textpage().get_text_bounded().split()) for sheet in sheets]
     assert all(words in printed[0] for words in ("Lossless", "NO", "10.98", "Identical"))
+    assert f"{NAMES[9]}: 0.9" in printed[-1]  # the settings are too wide, and become a list
     for title in ("Lossless", "Steps that kept the draft"):
         sheet = next(sheet for sheet, text in zip(sheets, printed) if title in text)
         assert colours <= colours_in(sheet.render(scale=2).to_pil())

@@ -237,6 +237,11 @@ def test_a_comparison_beside_a_run_names_its_own_and_misses_a_folder(report):
     assert "compared: ngram / code / T=0 is in the comparison, but its folder is missing" in page("runs")
 
 
+def test_a_comparison_does_not_hide_a_run_in_its_folder(report):
+    report(str(write_run(write_comparison("run"))))
+    assert [run["name"] for run in data()["runs"]][-2:] == ["ours / code / T=0", "run"]
+
+
 def test_a_stray_file_does_not_fail_a_run(tmp_path):
     report_run(write_run(tmp_path, FILES | {"bench.json": "mine"}), tracker=None)
     assert not (tmp_path / "report.html").exists()

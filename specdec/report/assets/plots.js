@@ -30,7 +30,7 @@ function traceOf(figure, { run, points, intervals }) {
   }
   const maxdisplayed = points.length > MOST_MARKERS ? MOST_MARKERS / 2 : 0;
   const dots = { color: colour, symbol: marker, size: points.length > 1 ? 6 : 9, maxdisplayed };
-  return { ...trace, mode: "lines+markers", line: { color: colour, dash, width: 1.7 }, marker: dots };
+  return { ...trace, mode: "lines+markers", cliponaxis: false, line: { color: colour, dash, width: 1.7 }, marker: dots };
 }
 
 function layoutOf(element) {
