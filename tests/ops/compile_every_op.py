@@ -71,6 +71,7 @@ def call_every_op(dtype, has_fp8, hidden=2560, vocabulary=248320, k=16):
     ops.top_k(logits, k)
     ops.rotation(ints, floats, 1.0)
     call_attention(dtype, 1, 9, 3, 64)
+    call_attention(dtype, 1, 16, 8, 128, cap=50.0, sinks=floats)
     call_attention(dtype, 1000, 16, 4, 256)
     call_attention(dtype, 16, 16, 4, 256, gated=True)
     if has_fp8:

@@ -16,20 +16,24 @@ def short_sequences_are_split(monkeypatch):
     monkeypatch.setattr(kernel, "choose_launch", lambda *sizes: choose(*sizes)._replace(keys_per_split=64))
 
 
-def dense_attention(q, keys, values, batch, causal, window):
+def dense_attention(q, keys, values, batch, causal, window, scale=None, cap=None, sinks=None):
     """Row by row in float64, straight from the definition."""
     outs = []
     for slot, start, query in zip(batch.slots, batch.starts.tolist(), q.split(batch.offsets.diff().tolist())):
         at = torch.arange(start + len(query), device=q.device)
         cells = locate(batch.page_table, batch.page_size, slot[None], at)
         k, v = (x[cells].double().repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (keys, values))
-        scores = torch.einsum("qhd,khd->hqk", query.double(), k) / q.shape[2] ** 0.5
+        scores = torch.einsum("qhd,khd->hqk", query.double(), k) * (scale or q.shape[2] ** -0.5)
+        if cap:
+            scores = cap * torch.tanh(scores / cap)
         distance = at[start:, None] - at
         if causal:
             scores.masked_fill_(distance < 0, -torch.inf)
         if window is not None:
             scores.masked_fill_(distance.abs() >= window, -torch.inf)
-        outs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1))
+        if sinks is not None:
+            scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(query), 1)], dim=2)
+        outs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(at)], v).flatten(1))
     return torch.cat(outs).to(q.dtype)
 
 
@@ -101,3 +105,14 @@ def test_a_gate_scales_the_output(module, splits, device, monkeypatch):
     gate = torch.randn(len(inputs[0]), 8, 8, device=device)[:, 1::2]
     expected = dense_attention(*inputs, True, None) * gate.flatten(1).sigmoid()
     assert_close(module.attention(*inputs, True, None, gate), expected)
+
+
+@pytest.mark.parametrize(("scale", "cap", "sunk"), [(0.7, None, False), (0.7, 1.5, False), (None, None, True)])
+@pytest.mark.parametrize(("module", "splits"), [(reference, 1), (kernel, 1), (kernel, 2)])
+def test_scales_caps_and_sinks(module, splits, scale, cap, sunk, device, monkeypatch):
+    monkeypatch.setattr(kernel, "MAX_SPLITS", splits)
+    monkeypatch.setattr(reference, "SCORED_QUERIES", 4)
+    inputs = paged_inputs([(130, 3), (0, 1)], 4, 2, 8, 32, torch.float32, device)
+    sinks = torch.tensor([4.0, -torch.inf, 0.5, 2.0], device=device) if sunk else None
+    scoring = {"scale": scale, "cap": cap, "sinks": sinks}
+    assert_close(module.attention(*inputs, True, 40, **scoring), dense_attention(*inputs, True, 40, **scoring))

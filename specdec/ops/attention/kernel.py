@@ -27,6 +27,7 @@ MOST_FUSED_SPLITS = 4  # a token's one program is slower at more than two launch
 CHUNK = 512  # channels that one program combines and rounds to NVFP4
 SMALLEST_DOT = 16
 UNBOUNDED = 2**30  # further than any key, and still safe to add to an index in int32
+LOG2_E = tl.constexpr(math.log2(math.e))  # the softmax runs in base 2
 
 
 class Launch(NamedTuple):
@@ -91,6 +92,7 @@ def attention_kernel(
     page_table: tl.tensor,
     ancestors: tl.tensor,
     indices: tl.tensor,
+    sinks: tl.tensor,
     q_stride: int,
     q_head_stride: int,
     table_stride: int,
@@ -98,6 +100,7 @@ def attention_kernel(
     ahead: int,
     splits: int,
     SCALE: tl.constexpr,
+    CAP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -146,6 +149,9 @@ def attention_kernel(
     tile_elements = (in_tile[:, None] * KV_HEADS + kv_head) * DIM + channel
     peak = tl.full([BLOCK_Q], -1e30, tl.float32)  # finite, so that a query with no keys here gives no inf - inf
     total = tl.zeros([BLOCK_Q], tl.float32)
+    if sinks is not None:  # a key with a fixed score and a value of 0, which the first split reads
+        sink = tl.maximum(tl.load(sinks + head).to(tl.float32) * LOG2_E, peak)
+        peak, total = tl.where(split == 0, sink, peak), tl.where(split == 0, 1.0, total)
     weighted = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
     for tile in range(first_tile, end_tile):
         first_key = tile * BLOCK_K
@@ -154,6 +160,8 @@ def attention_kernel(
         key = tl.load(keys + cell * (KV_HEADS * DIM) + tile_elements, is_key, 0.0)
         value = tl.load(values + cell * (KV_HEADS * DIM) + tile_elements, is_key, 0.0)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+        if CAP is not None:
+            scores = (2 * tl.sigmoid(scores * (2 / CAP)) - 1) * CAP  # tanh, which Triton's interpreter lacks
         if (first_key < common_begin) | (first_key + BLOCK_K > common_end):
             if ancestors is None:
                 query_at = (start + token - first_key)[:, None]
@@ -270,6 +278,9 @@ def attention(
     window: int | None,
     gate: Tensor | None = None,
     into: InputFormat | None = None,
+    scale: float | None = None,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Activations:
     assert keys.is_contiguous() and values.is_contiguous(), "the cache is dense"
     assert batch.page_size >= 16 and batch.page_size.bit_count() == 1, "a page holds whole tiles of keys"
@@ -284,6 +295,7 @@ def attention(
     most_splits = min(page_table.shape[1] * batch.page_size // launch.keys_per_split, MAX_SPLITS)
     splits = max(1, min(launch.programs // (rows * kv_heads * query_tiles), most_splits))
     behind = UNBOUNDED if window is None else min(window - 1, UNBOUNDED)
+    scale = scale or dim**-0.5
 
     out = q.new_empty(tokens, heads * dim)
     parts = tokens * heads * splits if splits > 1 else 0
@@ -301,13 +313,15 @@ def attention(
         batch.offsets.contiguous(),
         page_table,
         *tree_arguments(batch, window),
+        None if sinks is None else sinks.contiguous(),
         q.stride(0),
         q.stride(1),
         page_table.stride(0),
         behind,
         0 if causal else behind,
         splits,
-        SCALE=math.log2(math.e) / math.sqrt(dim),  # the softmax runs in base 2
+        SCALE=LOG2_E.value * scale,
+        CAP=cap / scale if cap else None,  # of the scores before they are scaled
         KV_HEADS=kv_heads,
         GROUP=group,
         DIM=dim,

@@ -4,10 +4,12 @@ from torch import Tensor
 
 from specdec.ops.batch import Batch, lineage
 from specdec.ops.formats import Activations, InputFormat
+from specdec.ops.precision import widen
 from specdec.ops.quantize.reference import quantize
 
 # Rows are gathered from their pages a few at a time, so that the copy stays in the processor's cache.
 GATHERED_TOKENS = 2048
+SCORED_QUERIES = 1024  # at a time, where the scores are written out
 
 
 def attention(
@@ -19,6 +21,9 @@ def attention(
     window: int | None,
     gate: Tensor | None = None,
     into: InputFormat | None = None,
+    scale: float | None = None,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Activations:
     """Attend from each row's new tokens to its whole sequence, whose new keys are in the cache already.
 
@@ -26,6 +31,8 @@ def attention(
     A query sees the keys with |query - key| < window, and if `causal` none after itself.
     In a tree, a node sees no other nodes than its ancestors, and distances are those along its path.
     The sigmoid of `gate` [N, heads, D], possibly a strided view, scales the result.
+    Scores are multiplied by `scale`, by default 1 / sqrt(D), and then bent by a tanh so that none passes `cap`.
+    `sinks` [heads] are the scores of one more key, whose value is 0.
     """
     rows, length = batch.history.shape
     _, kv_heads, dim = keys.shape
@@ -52,7 +59,31 @@ def attention(
     parts = []
     for query, cells, mask in zip(queries.split(step), batch.history.split(step), visible.split(step), strict=True):
         k, v = (x.index_select(0, cells.flatten()).view(-1, length, kv_heads, dim) for x in (keys, values))
-        parts.append(F.scaled_dot_product_attention(query, k.transpose(1, 2), v.transpose(1, 2), mask))
+        k, v = k.transpose(1, 2), v.transpose(1, 2)
+        if cap or sinks is not None:
+            parts.append(attend_in_steps(query, k, v, mask, scale or dim**-0.5, cap, sinks))
+        else:
+            parts.append(F.scaled_dot_product_attention(query, k, v, mask, scale=scale))
     out = torch.cat(parts).unflatten(2, (group, batch.width)).permute(0, 3, 1, 2, 4).flatten(2)
     out = out.flatten(0, 1) if len(q) == rows * batch.width else out[columns < counts]
     return quantize(out if gate is None else out * gate.flatten(1).sigmoid(), into)
+
+
+def attend_in_steps(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, cap: float | None, sinks: Tensor | None
+) -> Tensor:
+    """PyTorch's own attention has no cap and no sinks. q: [R, kv heads, group * T, D]; k, v: [R, kv heads, L, D]."""
+    k, v, outs = widen(k), widen(v), []
+    if sinks is not None:
+        sinks = sinks.to(k.dtype).repeat_interleave(q.shape[1] * q.shape[2] // len(sinks)).view(*q.shape[1:3], 1)
+    for first in range(0, q.shape[2], SCORED_QUERIES):
+        part = slice(first, first + SCORED_QUERIES)
+        scores = widen(q[:, :, part]) @ k.mT * scale
+        if cap:
+            scores = torch.tanh(scores / cap) * cap
+        scores = scores.masked_fill(~visible[:, :, part], -torch.inf)
+        total = scores.logsumexp(dim=-1, keepdim=True)
+        if sinks is not None:
+            total = torch.logaddexp(total, sinks[:, part])
+        outs.append((scores - total).exp() @ v)
+    return torch.cat(outs, dim=2).to(q.dtype)
