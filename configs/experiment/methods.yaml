@@ -26,7 +26,7 @@ drafter:
   target_layer_ids: [1, 11, 20, 29]  # the same for all, so that they share their features
 
 train:
-  seconds: 75
+  seconds: 110
   fp8_features: true
 
 evaluate:
@@ -38,7 +38,7 @@ compare:
     - dflash2 label=DFlash2
     - dspark label=DSpark
     - dflash label=DFlash
-    - eagle3 label=EAGLE-3 drafter.block_size=8
+    - eagle3 label=EAGLE-3 drafter.block_size=8 train.anchors=1024  # as many slots a step as the others
     - ngram label=N-gram
   data:
     - gsm8k label=GSM8K evaluate.prompts=256
