@@ -105,16 +105,22 @@ def read_tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
                 yield key, file.get_tensor(key)
 
 
+def read_headers(path: Path) -> dict[str, tuple[list[int], str]]:
+    """Each tensor's shape and type. Opened for PyTorch, a file that is larger than the host's memory would not map."""
+    with opened(path, "numpy") as file:
+        slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+        return {key: (part.get_shape(), part.get_dtype()) for key, part in slices.items()}
+
+
 def read_shapes(path: Path) -> dict[str, list[int]]:
-    with opened(path) as file:
-        return {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+    return {key: shape for key, (shape, _) in read_headers(path).items()}
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Any]:
+def opened(path: Path, framework: str = "pt") -> Iterator[Any]:
     require_safetensors(path)
     try:
-        with safe_open(path, "pt") as file:
+        with safe_open(path, framework) as file:
             yield file
     except SafetensorError as error:
         raise SpecdecError(f"{path} is damaged ({error}): download or save it again.") from error

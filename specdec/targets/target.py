@@ -15,6 +15,7 @@ from specdec.quant.layers import Execution, describe
 from specdec.quant.reading import Reader
 from specdec.targets.config import TargetConfig, read_target_config
 from specdec.targets.decoder import Decoder
+from specdec.targets.fit import require_room
 from specdec.targets.frontend import Frontend
 from specdec.targets.generic_loading import load_generic
 from specdec.targets.vision import VisionTower
@@ -58,6 +59,7 @@ def load_target(
     ops = choose_ops(backend, device, dtype)
     frontend = name if isinstance(name, Frontend) else Frontend(read_target_config(name))
     config = frontend.config
+    require_room(config, device, dtype)
     if config.why_generic:
         generic = load_generic(config, ops, device, dtype)
         generic.execution = execution or Execution()
