@@ -25,7 +25,7 @@ class ModelDrafter(Drafter):
             not self.frontend.config.is_hybrid,
             f"{path} has recurrent layers, which a small model cannot roll back: use one made of attention layers.",
         )
-        self.graph_safe = not self.frontend.config.why_generic
+        self.graph_safe = not self.frontend.config.why_generic  # a generic model's is known once it is loaded
         self.model: Target | None = None
 
     def check_fits(self, target: Frontend) -> None:
@@ -42,6 +42,7 @@ class ModelDrafter(Drafter):
             self.check_fits(target.frontend)
             self.model = load_target(self.frontend, target.device, target.dtype, target.decoder.ops.backend)
             prepack(self.model.decoder, target.decoder.ops)
+            self.graph_safe = self.model.decoder.graph_safe
         return self.model
 
     def cached_per_token(self, target: Target) -> int:

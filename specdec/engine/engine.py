@@ -43,13 +43,10 @@ class Engine:
             drafter = NoDrafter(block_size=1 + (settings.hint_tokens or 0))
         check_drafter(drafter, target)
         on_gpu = target.device.type == "cuda"
-        capturable = on_gpu and target.decoder.ops.backend != "reference" and drafter.graph_safe
-        require(target.decoder.graph_safe or not settings.graphs, "A generic target has no CUDA graphs: unset graphs.")
-        require(capturable or not settings.graphs, "CUDA graphs need a GPU, its kernels and a graph_safe drafter.")
 
         self.target, self.max_batch, self.max_len = target, settings.max_batch, settings.context_limit(target.config)
-        self.uses_graphs = capturable and target.decoder.graph_safe and settings.graphs is not False
         self._layout = settings.layout(target, drafter, self.max_len)
+        self.uses_graphs = settings.uses_graphs(target, drafter)  # after the layout, which loads a small model
         self._scheduler = Scheduler(self._layout, self._layout.window, settings.prefill_tokens)
         self._drafts = drafts = settings.drafts(target.config, drafter)
         self._runner = Runner(

@@ -114,7 +114,8 @@ class GraphLauncher(Launcher):
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         self.stream.wait_stream(current)
         with torch.cuda.stream(self.stream), ExitStack() as on_exit:
-            run(self.slots[:rows])
+            with self.runner.decoder.rehearsal():
+                run(self.slots[:rows])
             if gc.isenabled():
                 gc.disable()  # freeing another engine's graph in the middle would void the capture
                 on_exit.callback(gc.enable)

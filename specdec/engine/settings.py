@@ -71,6 +71,15 @@ class EngineSettings:
         """For measuring a drafter's acceptance, which must not depend on the load: the chain in place of auto."""
         return replace(self, draft="chain", tree_nodes=None) if self.draft == "auto" else self
 
+    def uses_graphs(self, target: Target, drafter: Drafter) -> bool:
+        decoder = target.decoder
+        capturable = target.device.type == "cuda" and decoder.ops.backend != "reference" and drafter.graph_safe
+        if self.graphs:
+            reason = decoder.why_no_graphs
+            require(reason is None, f"{target.config.name} has no CUDA graphs, since {reason}: unset graphs.")
+            require(capturable, "CUDA graphs need a GPU, its kernels and a graph_safe drafter.")
+        return capturable and decoder.graph_safe and self.graphs is not False
+
     def why_no_trees(self, target: TargetConfig) -> str | None:
         if target.why_generic:
             return f"{target.name} is a generic target, which cannot verify trees: use chains."

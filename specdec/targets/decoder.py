@@ -1,6 +1,7 @@
 """The decoder that the families share. The config says of each layer whether it attends or is a Gated DeltaNet."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -47,7 +48,7 @@ class DecoderLayer(nn.Module):
 
 
 class Decoder(nn.Module):
-    graph_safe = True
+    why_no_graphs: str | None = None
     has_plain_logits = True  # whether `finish_logits` changes nothing
     execution = Execution()  # of its quantized layers, and of its drafter's
 
@@ -78,6 +79,14 @@ class Decoder(nn.Module):
     def finish_logits(self, logits: Tensor, tokens: list[int] | None = None) -> Tensor:
         """From what `lm_head` gives, for all tokens or for those listed, to the target's logits."""
         return logits
+
+    @property
+    def graph_safe(self) -> bool:
+        return self.why_no_graphs is None
+
+    def rehearsal(self) -> AbstractContextManager[None]:
+        """Around a step that is about to be captured. It raises an error if the capture would fail."""
+        return nullcontext()
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         load_weights(self, self.config.shape, tensors, self.config.name)

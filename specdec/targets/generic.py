@@ -1,12 +1,14 @@
 """Any causal LM of transformers that is made of attention layers, run by transformers' own code on our cache."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from specdec.cache.pages import CacheLayout, KVCache
+from specdec.errors import SpecdecError
 from specdec.layers.linear import Linear
 from specdec.layers.norm import RMSNorm
 from specdec.ops.batch import Batch
@@ -14,6 +16,7 @@ from specdec.ops.table import Ops
 from specdec.targets.config import TargetConfig
 from specdec.targets.decoder import Decoder
 from specdec.targets.generic_attention import GenericCache, PagedPass
+from specdec.targets.host_reads import watching
 
 # Keys by which families scale their logits, and the power of each.
 LOGIT_SCALES = {"logit_scale": 1, "output_multiplier": 1, "logits_scaling": -1}
@@ -27,7 +30,8 @@ class DeferredEmbedding(nn.Embedding):
 
 
 class GenericDecoder(Decoder):
-    graph_safe = False  # transformers reads the device, in its masks, its RoPE and its experts
+    why_no_graphs: str | None = "it is not on a GPU with our kernels"  # there, loading tries a step
+    rehearsing = False
 
     def __init__(self, config: TargetConfig, ops: Ops, model: Any) -> None:
         nn.Module.__init__(self)
@@ -51,20 +55,39 @@ class GenericDecoder(Decoder):
     ) -> tuple[Tensor, Tensor]:
         """`x` holds token ids [N]."""
         assert isinstance(cache, GenericCache)
-        result = self.body(
-            input_ids=x[None],
-            # A window may reach past the last position. Nothing there is kept, but it must be there to look up.
-            position_ids=batch.positions.clamp(max=self.config.max_positions - 1)[None],
-            use_cache=False,
-            return_dict=True,
-            # Some releases count the embeddings as state 0 and some do not, so we ask in both ways.
-            output_hidden_states=sorted({*feature_layers, *(layer + 1 for layer in feature_layers)}) or False,
-            paged_pass=PagedPass(self.ops, cache, batch),
-        )
+        with ExitStack() as on_exit:
+            faults = on_exit.enter_context(watching(x.device)) if self.rehearsing else []
+            result = self.body(
+                input_ids=x[None],
+                # With no mask, transformers reads the positions on the host, to find where each sequence starts.
+                attention_mask=torch.ones_like(x, dtype=torch.bool)[None],
+                # A window may reach past the last position. Nothing there is kept, but it must be there to look up.
+                position_ids=batch.positions.clamp(max=self.config.max_positions - 1)[None],
+                use_cache=False,
+                return_dict=True,
+                # Some releases count the embeddings as state 0 and some do not, so we ask in both ways.
+                output_hidden_states=sorted({*feature_layers, *(layer + 1 for layer in feature_layers)}) or False,
+                paged_pass=PagedPass(self.ops, cache, batch),
+            )
+        if faults:
+            self.why_no_graphs = f"its step {faults[0]}"
         hidden = result.last_hidden_state[0]
         # From the end, for the same reason.
         features = [result.hidden_states[layer - self.config.layers][0].to(hidden.dtype) for layer in feature_layers]
         return hidden, torch.cat([hidden[:, :0], *features], dim=1)
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """A family may take another path at another size, and a capture that fails can leave CUDA unusable."""
+        self.rehearsing = True
+        try:
+            yield
+        finally:
+            self.rehearsing = False
+        if self.why_no_graphs:
+            raise SpecdecError(
+                f"{self.config.name} cannot run in a CUDA graph, since {self.why_no_graphs}: set engine.graphs=false."
+            )
 
     def finish_logits(self, logits: Tensor, tokens: list[int] | None = None) -> Tensor:
         if self.logit_bias is not None:

@@ -1,10 +1,8 @@
 """Our paged cache behind transformers' attention interface."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -12,11 +10,9 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from specdec.cache.pages import CacheLayout, KVCache
 from specdec.errors import require
 from specdec.ops.batch import Batch
-from specdec.ops.precision import widen
 from specdec.ops.table import Ops
 
 IMPLEMENTATION = "specdec"
-WIDEST_KERNEL_HEAD = 256
 
 
 @dataclass(frozen=True)
@@ -84,42 +80,10 @@ def attend(
     q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
     q, k, v = (x if x.shape[-1] == dim else F.pad(x, (0, dim - x.shape[-1])) for x in (q, k, v))
     keys, values = paged_pass.store(k, v)
-    q, batch, window = q.to(keys.dtype).contiguous(), paged_pass.batch, attention_mask.window
-    scale = key.shape[-1] ** -0.5 if scaling is None else scaling
-    if softcap or s_aux is not None or dim > WIDEST_KERNEL_HEAD:
-        out = attend_by_rows(q, keys, values, batch, window, scale, softcap, s_aux)
-    else:
-        if not math.isclose(scale, dim**-0.5):  # the op's own
-            q = q * (scale * dim**0.5)
-        out = paged_pass.ops.attention(q, keys, values, batch, causal=True, window=window).view_as(q)
-    return out[None, ..., : value.shape[-1]].to(query.dtype).contiguous(), None
-
-
-def attend_by_rows(
-    q: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    batch: Batch,
-    window: int | None,
-    scale: float,
-    softcap: float | None,
-    sinks: Tensor | None,
-) -> Tensor:
-    """Plain PyTorch for what the attention op lacks: capped scores, and sinks [heads] that take a share of weight."""
-    kv_heads, outs = keys.shape[1], []
-    for row, start, cells in zip(q.split(batch.offsets.diff().tolist()), batch.starts.tolist(), batch.history):
-        at = torch.arange(start + len(row), device=q.device)
-        k, v = widen(keys[cells[: len(at)]]), widen(values[cells[: len(at)]])
-        for queries, query_at in zip(row.split(256), at[start:, None].split(256)):  # bounds the scores' memory
-            scores = torch.einsum("thgd,lhd->hgtl", widen(queries).unflatten(1, (kv_heads, -1)), k) * scale
-            if softcap:
-                scores = torch.tanh(scores / softcap) * softcap
-            scores = scores.masked_fill((at > query_at) | (at <= query_at - (window or len(at))), -math.inf)
-            total = scores.logsumexp(dim=-1, keepdim=True)
-            if sinks is not None:
-                total = torch.logaddexp(total, sinks.to(total.dtype).view(kv_heads, -1, 1, 1))
-            outs.append(torch.einsum("hgtl,lhd->thgd", (scores - total).exp(), v).flatten(1, 2))
-    return torch.cat(outs)
+    scoring = {"scale": key.shape[-1] ** -0.5 if scaling is None else scaling, "cap": softcap, "sinks": s_aux}
+    q, batch, window = q.to(keys.dtype), paged_pass.batch, attention_mask.window
+    out = paged_pass.ops.attention(q.contiguous(), keys, values, batch, causal=True, window=window, **scoring)
+    return out.view(1, *q.shape)[..., : value.shape[-1]].to(query.dtype).contiguous(), None
 
 
 def describe_mask(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> CausalMask:

@@ -1,20 +1,25 @@
 """Families that we have no decoder for, against transformers' eager attention."""
 
+import gc
 import json
 import logging
+import weakref
+from dataclasses import replace
 from random import Random
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny import ScriptedDrafter, save_drafter, save_target
-from transformers import AutoModelForCausalLM
+from tiny import SIZES, ScriptedDrafter, save_drafter, save_target
+from transformers import AutoModelForCausalLM, Gemma3Config
+from transformers.models.mistral import modeling_mistral as mistral
 
 from specdec import Engine, SamplingParams, SpecdecError
 from specdec.engine.recorder import FeatureRecorder
 from specdec.engine.settings import EngineSettings
-from specdec.targets import generic
+from specdec.targets import generic, generic_swaps
 from specdec.targets.families import generic as generic_family
+from specdec.targets.generic_loading import try_steps
 from specdec.targets.target import load_target
 
 MIXED = {"sliding_window": 14, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
@@ -34,6 +39,8 @@ FAMILIES = {
     "sinks": ("gpt_oss", MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "latent": ("deepseek_v3", LATENT | {"num_key_value_heads": 4}),
     "granite": ("granite", {"embedding_multiplier": 3.0, "attention_multiplier": 0.5, "logits_scaling": 4.0}),
+    "partial rotation": ("phi3", {"partial_rotary_factor": 0.5}),
+    "neighbours rotate": ("cohere", {}),
     "biased head": ("phi", {}),
     "gelu llama": ("llama", {"hidden_act": "gelu"}),
     "longrope llama": ("llama", {"rope_parameters": LONGROPE}),
@@ -73,6 +80,88 @@ def test_features_logits_and_tokens_match(tmp_path, name):
     drafted = engine_of(target, ScriptedDrafter(answers, [3, 0, 1, 2])).generate(PROMPTS, SAMPLED)
     assert [output.token_ids for output in drafted] == [output.token_ids for output in answers]
     assert drafted[0].step_lengths == [4, 1, 2, 3, 1]  # forced acceptance
+    assert why_no_graphs(target.decoder) is None
+    assert bool(swapped(target.decoder)) == (name != "gpt2")  # which has no module of the kinds that are swapped
+
+
+def why_no_graphs(decoder):
+    """As on a GPU, whose attention does not read the device as the reference does."""
+    decoder.ops = replace(decoder.ops, attention=lambda q, *_, **__: q.flatten(1))
+    try_steps(decoder)
+    return decoder.why_no_graphs
+
+
+def swapped(decoder):
+    return {type(module).__name__ for module in decoder.modules() if "forward" in vars(module)}
+
+
+@pytest.fixture
+def logged(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("specdec"), "propagate", True)
+    caplog.set_level(logging.INFO, "specdec")
+    return caplog
+
+
+def test_a_step_that_needs_the_host_gets_no_graphs(tmp_path, logged):
+    decoder = load_target(save(tmp_path, "mistral"), "cpu").decoder
+    for words, fault in [
+        ("reads a value", lambda x: bool(x.sum() > 0)),
+        ("reads a value", lambda x: x.tolist()),
+        ("reads a value", lambda x: x.numpy()),
+        ("shape depends on values", lambda x: x[x > 0]),
+        ("shape depends on values", lambda x: torch.where(x > 0)),
+        ("from the host's numbers", lambda x: x.new_tensor([2.0])),
+        ("copies between devices", lambda x: x.to("meta")),
+        ("reads a value", lambda x: x.shape[1] > 1 and x.max().item()),
+    ]:
+        with decoder.body.norm.register_forward_pre_hook(lambda _, given, fault=fault: (fault(*given), given)[1]):
+            reason = why_no_graphs(decoder)
+        assert words in reason and "(test_generic.py, line" in reason and not decoder.graph_safe
+        assert f"without CUDA graphs, since {reason}" in logged.messages[-1]
+    assert why_no_graphs(decoder) is None and decoder.graph_safe
+
+
+def test_gemma_3_with_its_vision_tower_gets_graphs(tmp_path):
+    """All but its smallest sizes are published so."""
+    text = SIZES | {"num_hidden_layers": 2, "vocab_size": 64}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = Gemma3Config(text_config=text, vision_config=vision, image_token_index=63)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    assert why_no_graphs(load_target(tmp_path, "cpu").decoder) is None
+
+
+def test_a_fault_at_another_size_is_found_before_the_capture(tmp_path):
+    target = load_target(save(tmp_path, "mistral"), "cpu")
+    target.decoder.body.norm.register_forward_hook(lambda _, __, x: x if x.shape[1] != 3 else x * x.max().item())
+    assert why_no_graphs(target.decoder) is None
+    with pytest.raises(SpecdecError, match=r"reads a value.*engine\.graphs=false"), target.decoder.rehearsal():
+        engine_of(target).generate([[1, 2, 3]], SamplingParams(max_tokens=1))
+    assert not target.decoder.graph_safe
+
+
+def test_only_what_agrees_is_swapped(tmp_path, monkeypatch):
+    def kinds(name):
+        return swapped(load_target(save(tmp_path / name, name), "cpu", "bfloat16").decoder)
+
+    assert kinds("gemma3") == {"Linear", "Gemma3RMSNorm", "Gemma3Attention"}
+    assert kinds("neighbours rotate") == {"Linear"}
+    plain = mistral.MistralRMSNorm.forward
+    monkeypatch.setattr(mistral.MistralRMSNorm, "forward", lambda norm, x: plain(norm, x.clamp(-999, 999)))
+    assert kinds("mistral") == {"Linear", "MistralAttention"}  # the trial's states are too small to show that
+
+
+def test_swaps_that_fail_the_trial_are_taken_back(tmp_path, monkeypatch, logged):
+    monkeypatch.setattr(generic_swaps, "multiply", lambda ops, weight, bias, x: 1.1 * x @ weight.T)
+    assert not swapped(load_target(save(tmp_path, "mistral"), "cpu").decoder)
+    assert "keeps transformers' slower ops" in logged.text
+
+
+def test_swaps_do_not_keep_a_dropped_layer_alive(tmp_path):
+    layers = load_target(save(tmp_path, "mistral"), "cpu").decoder.body.layers
+    attention = weakref.ref(layers[0].self_attn)
+    gc.collect()
+    del layers[0].self_attn
+    assert attention() is None
 
 
 def test_the_engine_samples_from_the_finished_logits(tmp_path):
@@ -135,13 +224,11 @@ def test_a_new_drafter_starts_from_the_true_gain_of_the_last_norm(tmp_path):
         torch.testing.assert_close(gain, stored + offset, atol=1e-4, rtol=0)
 
 
-def test_leaving_the_fast_path_is_logged(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("specdec"), "propagate", True)
-    caplog.set_level(logging.INFO, "specdec")
+def test_leaving_the_fast_path_is_logged(tmp_path, logged):
     assert load_target(save_target(tmp_path / "usual"), "cpu").decoder.graph_safe
-    assert "transformers' layers" not in caplog.text
+    assert "transformers' layers" not in logged.text
     load_target(save(tmp_path / "gelu", "gelu llama"), "cpu")
-    assert "lacks the activation 'gelu'" in caplog.text
+    assert "lacks the activation 'gelu'" in logged.text
 
 
 @pytest.mark.parametrize(
@@ -186,7 +273,7 @@ def test_missing_and_damaged_weights_are_refused(tmp_path):
         with pytest.raises(SpecdecError, match="lacks tensors or has them in another shape"):
             Engine.from_pretrained(tmp_path)
     path.write_bytes(path.read_bytes()[:-9])
-    with pytest.raises(SpecdecError, match="cannot load"):
+    with pytest.raises(SpecdecError, match="is damaged"):
         Engine.from_pretrained(tmp_path)
     path.rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(SpecdecError, match="as safetensors"):
