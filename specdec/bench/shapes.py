@@ -33,11 +33,14 @@ def shape_folder(shape: str) -> Path:
 
 def random_target(shape: str, device: torch.device, dtype: torch.dtype, backend: str = "auto") -> Target:
     config = read_target_config(shape_folder(shape))
-    decoder = empty_decoder(config, choose_ops(backend, device, dtype), device, dtype)
+    ops = choose_ops(backend, device, dtype)
+    if device.type == "cuda":
+        check_room(shape, empty_decoder(config, ops, torch.device("meta"), dtype), device)
+    decoder = empty_decoder(config, ops, device, dtype)
     if config.tied_head:
         decoder.lm_head.weight = decoder.embed_tokens.weight
     if device.type == "cpu":  # whose memory is taken only when written, and whose lack kills the process without a word
-        check_room(shape, decoder)
+        check_room(shape, decoder, device)
     decoder.load(split_projections(calmed(randomize(weights_of(decoder)), config), config.shape))
     # With one sign throughout, a tied head would find the last token's embedding in the state, and repeat it for ever.
     decoder.norm.weight.data *= 2 * torch.randint_like(decoder.norm.weight, 2) - 1
@@ -45,12 +48,13 @@ def random_target(shape: str, device: torch.device, dtype: torch.dtype, backend:
     return Target(decoder, Frontend(config), None)
 
 
-def check_room(shape: str, model: nn.Module) -> None:
-    needed, free = LEAST_ROOM * sum(weight.nbytes for weight in model.parameters()), free_bytes(torch.device("cpu"))
+def check_room(shape: str, model: nn.Module, device: torch.device) -> None:
+    room, other = (LEAST_ROOM, "a GPU") if device.type == "cpu" else (1, "a larger GPU")
+    needed, free = room * sum(weight.nbytes for weight in model.parameters()), free_bytes(device)
     require(
         needed <= free,
         f"The shape {shape} needs about {needed / 2**30:.0f} GiB of memory, and {free / 2**30:.0f} are free: "
-        "use a GPU, or give standard.shape= a smaller one.",
+        f"use {other}, or give standard.shape= a smaller one.",
     )
 
 

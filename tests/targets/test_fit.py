@@ -8,6 +8,7 @@ from tiny import save_target
 from tiny_quantized import save_quantized
 
 from specdec import Engine, SpecdecError
+from specdec.bench import shapes
 from specdec.layers.linear import Linear
 from specdec.targets import fit, target
 from specdec.targets.config import read_target_config
@@ -56,6 +57,12 @@ def test_a_file_that_is_larger_than_memory(tmp_path):
     with pytest.raises(SpecdecError, match=r"needs 2048\.0 GiB for its weights in float32"):
         Engine.from_pretrained(tmp_path, device="cpu")
     path.unlink()
+
+
+def test_a_benchmarks_shape_is_checked_too(monkeypatch):
+    monkeypatch.setattr(shapes, "free_bytes", lambda _: 2**32)
+    with pytest.raises(SpecdecError, match=r"needs about 9 GiB of memory, and 4 are free: use a larger GPU"):
+        shapes.random_target("qwen3.5-4b", GPU, torch.bfloat16, "reference")
 
 
 def test_codes_keep_their_size(tmp_path):
