@@ -19,7 +19,7 @@ from specdec.keys import defaults
 from specdec.overrides.faults import explained_faults, unknown_key
 from specdec.overrides.mapping import dotted, set_values
 from specdec.overrides.schema import Schema
-from specdec.overrides.words import ESCAPE, KEY, QUOTED, TEXTS, list_value, parsed, unescaped
+from specdec.overrides.words import ESCAPE, KEY, QUOTED, TEXTS, key_of, list_value, parsed, spelled, unescaped
 
 DRAFTER_KEYS = r"drafter\..+|train\..+|engine\.(draft|tree_nodes|drafter_format|drafter_head_format)|data\.max_train"
 SET_KEYS = r"data\..+|evaluate\.(prompts|timed_prompts)|sampling\.max_tokens"
@@ -30,10 +30,14 @@ COMMON_DATA_KEYS = ("instruction", "chat_template_kwargs", "skip_bad_rows", "wor
 
 
 class Entries:
-    def __init__(self, config: DictConfig, recompose: Callable[[str], DictConfig], search_path: list[str]) -> None:
-        """`recompose` gives the config with another drafter preset. `search_path` are the overrides that set it."""
-        self.config, self.recompose, self.search_path = config, recompose, search_path
+    def __init__(self, config: DictConfig, composed: Callable[[str], DictConfig], words: list[str]) -> None:
+        """`composed` gives the config with one more override, and `words` are the overrides so far."""
+        self.config, self.composed = config, composed
+        self.search_path = [word for word in words if key_of(word) == "hydra.searchpath"]
         self.schema = Schema("run")
+
+    def with_preset(self, name: str) -> DictConfig:
+        return self.composed(f"drafter={spelled(name)}")
 
     def fill(self, settings: CompareSettings) -> None:
         for given in settings.compare.drafters:
@@ -56,12 +60,12 @@ class Entries:
         require(
             not name.endswith(".yaml"), "put that file in <folder>/drafter/, add --config-dir <folder>, and name it."
         )
-        config, named = read_preset(name, self.recompose), {}
+        config, named = read_preset(name, self.with_preset), {}
         if config is None and ":" in name and not Path(name).expanduser().exists():
-            config = self.recompose("dflash2" if is_method(find_code(name, "the entry")) else "custom")
+            config = self.with_preset("dflash2" if is_method(find_code(name, "the entry")) else "custom")
             named = {"drafter.code": name}
         elif config is None:
-            config, named = self.recompose("dflash2"), {"drafter.path": name}
+            config, named = self.with_preset("dflash2"), {"drafter.path": name}
         settings = self.settings(config, named | keys, common)
         own = ("drafter", "train", "engine", "data", "evaluate")
         for key, value in vars(settings).items():

@@ -13,11 +13,10 @@ import hydra
 import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from specdec.errors import SpecdecError, require
 from specdec.overrides.faults import explained_faults
-from specdec.overrides.mapping import read_entries
 from specdec.overrides.resolvers import home, register_resolvers
 from specdec.overrides.schema import Schema
 from specdec.overrides.words import Words
@@ -53,8 +52,12 @@ class Jobs:
         settings = self.schema.checked(config, runner.runtime.output_dir if in_sweep or runner.run.dir != "." else None)
         if in_sweep and hasattr(settings, "wandb"):
             settings.wandb.group = settings.wandb.group or Path(settings.out).parent.name
-        words = [*runner.overrides.task, *(word for word in runner.overrides.hydra if "hydra.searchpath=" in word)]
-        read_entries(settings, config, lambda more: hydra.compose(runner.job.config_name, [*words, more]), words)
+        if hasattr(settings, "compare"):
+            from specdec.overrides.entries import Entries  # not at the top, so that --help does not wait for torch
+
+            given: Any = OmegaConf.to_container(runner.overrides)  # as typed, with any ${...} still in them
+            words = [*given["task"], *(word for word in given["hydra"] if "hydra.searchpath=" in word)]
+            Entries(config, lambda more: hydra.compose(runner.job.config_name, [*words, more]), words).fill(settings)
         return settings
 
     def raise_first_error(self) -> None:

@@ -1,7 +1,7 @@
 """Settings from a Python dict, whose keys are those of the command line."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, get_origin
@@ -19,7 +19,7 @@ from specdec.keys import PathText
 from specdec.overrides.faults import explained_faults
 from specdec.overrides.resolvers import escaped, home, register_resolvers
 from specdec.overrides.schema import Schema
-from specdec.overrides.words import key_of, spelled
+from specdec.overrides.words import spelled
 
 
 def settings_from(given: Mapping[str, Any], schema: Schema, configs: Path) -> Any:
@@ -43,22 +43,16 @@ def settings_from(given: Mapping[str, Any], schema: Schema, configs: Path) -> An
 
     with own_hydra(configs), explained_faults(schema, presets):
         settings = schema.checked(config := composed())
-        read_entries(settings, config, composed, presets)
+        if hasattr(settings, "compare"):
+            from specdec.overrides.entries import Entries  # which needs this module
+
+            Entries(config, composed, presets).fill(settings)
         return settings
 
 
 def set_values(config: DictConfig, values: Mapping[str, Any], schema: Schema) -> None:
     for key, value in values.items():
         OmegaConf.update(config, key, value_for(schema.types.get(key), value), force_add=schema.is_open(key))
-
-
-def read_entries(settings: Any, config: DictConfig, composed: Callable[[str], DictConfig], words: list[str]) -> None:
-    """For `compare`. `composed` gives the config with one more override, and `words` are the overrides so far."""
-    if hasattr(settings, "compare"):
-        from specdec.overrides.entries import Entries  # not at the top, so that --help does not wait for torch
-
-        search_path = [word for word in words if key_of(word) == "hydra.searchpath"]
-        Entries(config, lambda name: composed(f"drafter={spelled(name)}"), search_path).fill(settings)
 
 
 def dotted(given: Mapping[str, Any], schema: Schema, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -92,7 +92,7 @@ def by_drafter(own: Comparison, temperature: float, cautions: dict[str, str]) ->
 def verdict(rows: list[ComparedRow]) -> str:
     if any(row.lossless is False and row.acceptance_length is not None for row in rows):
         return "NO"
-    return "yes" if all(row.lossless for row in rows) else "not measured"
+    return "passed" if all(row.lossless for row in rows) else "not measured"
 
 
 def bars(own: Comparison, temperature: float) -> list[Plot]:

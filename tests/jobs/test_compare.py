@@ -107,7 +107,7 @@ def test_a_cell_is_what_evaluate_measures(grid, compare):
 def test_finished_work_is_kept_and_changed_work_refused(grid, compare, monkeypatch):
     shutil.copytree(grid[0], "out")
     monkeypatch.setattr(job, "load_target", lambda *_: pytest.fail("work was repeated"))
-    assert compare(*GRID)[0] == 0
+    assert compare(*GRID, "wandb.name=${wandb.project}")[0] == 0  # an override may refer to another key
     assert Path("out/table.csv").read_text() == (grid[0] / "table.csv").read_text()
     status, _, stderr = compare(*GRID, "train.steps=3")
     assert status == 2 and "dflash2" in stderr and "train.steps" in stderr
