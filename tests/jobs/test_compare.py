@@ -158,11 +158,11 @@ def test_failures_lose_no_other_row(compare, monkeypatch):
 
 def test_the_experiment_of_the_docs_runs_and_leaves_out_training_prompts(compare):
     Path("mine/experiment").mkdir(parents=True)
-    Path("mine/experiment/methods.yaml").write_text(re.search(r"```yaml\n(.*?)```", PAGE, re.DOTALL)[1])
+    Path("mine/experiment/paper.yaml").write_text(re.search(r"```yaml\n(.*?)```", PAGE, re.DOTALL)[1])
     write_rows("maths.jsonl", [prompt.upper() for prompt in PROMPTS], "question")
     write_rows("chat.jsonl", [["Hello", "And then?"]], "turns")
     quick = ["train.seconds=null", "compare.temperatures=[0]"]
-    status, _, stderr = compare("experiment=methods", *quick, "--config-dir", "mine")
+    status, _, stderr = compare("experiment=paper", *quick, "--config-dir", "mine")
     assert status == 0 and "gsm8k: 3 of 8 prompts, with 5 left out" in stderr
     assert [(row["drafter"], row["data"]) for row in table()][1:3] == [("EAGLE-3", "Chat"), ("DFlash2", "gsm8k")]
     assert "boxed" in json.loads(Path("out/ngram/gsm8k-t0/eval.json").read_text())["outputs"][0]["prompt"]
