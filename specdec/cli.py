@@ -26,6 +26,7 @@ COMMANDS = {
     "evaluate": Program("measure acceptance, speed and losslessness", "serve/evaluate.py"),
     "compare": Program("train several drafters, and measure each on several data sets", "train/compare.py"),
     "generate": Program("decode prompts", "serve/generate.py"),
+    "parse": Program("turn PDFs and images into Markdown", "serve/parse.py", folder_key="documents"),
     "export": Program("write or check a drafter for another engine", "train/export.py"),
     "quantize": Program("calibrate and write a mixed-precision checkpoint", "serve/quantize.py"),
     "bench": Program("time the engine and its kernels", "serve/bench.py"),

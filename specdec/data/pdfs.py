@@ -3,6 +3,7 @@
 import atexit
 import math
 import os
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -70,6 +71,17 @@ def render_page(path: Path, index: int) -> Image.Image:
             if document.formenv:
                 raw.FPDF_FFLDraw(document.formenv, *placement)
             return Image.frombytes("RGB", (width, height), bitmap.buffer, "raw", "RGBX")
+
+
+def page_size(path: Path, index: int) -> tuple[float, float]:
+    with _reading(path), closing(_open_documents.get(path)[index]) as page:
+        return page.get_size()
+
+
+def page_lines(path: Path, index: int) -> str:
+    """The text layer with its own line ends and characters, but for hyphens that split a word and control codes."""
+    with _reading(path), closing(_open_documents.get(path)[index]) as page:
+        return re.sub("[\0-\x08\x0b-\x1f\ufffe]", "", page.get_textpage().get_text_range())
 
 
 def page_text(path: Path, index: int) -> str:

@@ -115,6 +115,15 @@ def _sample(row: object, name: str, where: str, folder: Path, columns: Columns, 
     return TextSample(identity, name, group_of(bare), json.dumps(turns), json.dumps(response), fault, extras)
 
 
+def files_at(path: Path) -> dict[str, Path]:
+    """A file, or all those in a folder, by their names from there."""
+    try:
+        found = list(_files_under(path, set())) if path.is_dir() else [path]
+    except OSError as error:
+        raise SpecdecError(f"cannot read {error.filename}: {error.strerror}; check the path") from None
+    return {_name(file, path if path.is_dir() else path.parent): file for file in found}
+
+
 def _name(file: Path, folder: Path) -> str:
     """Escapes bytes that are not UTF-8, which no log or result file could hold."""
     return os.fsencode(file.relative_to(folder).as_posix()).decode(errors="backslashreplace")

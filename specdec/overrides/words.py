@@ -1,11 +1,11 @@
 """Turns the words of a command line, as people type them, into overrides that Hydra's grammar accepts."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Container
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -167,8 +167,8 @@ def key_of(word: str) -> str:
 
 
 def is_folder(word: str) -> bool:
-    """Those of a sweep look like overrides."""
-    return not OVERRIDE.fullmatch(word) or Path(word).is_dir()
+    """Or a file. Those of a sweep look like overrides."""
+    return not OVERRIDE.fullmatch(word) or os.path.lexists(word)
 
 
 def is_sweep(word: str) -> bool:
