@@ -8,7 +8,7 @@ device: auto  # auto, cpu, cuda or cuda:N
 suites: ${by_device:[kernels,memory],[decode,ladder,profile,kernels,memory,check]}
 
 standard:  # of decode, ladder, profile and check: the real engine, with random weights
-  shape: qwen3.5-4b  # or a folder with a target's config.json and a drafter's drafter.json
+  shape: qwen3.5-4b  # qwen3-30b-a3b, qwen3.5-35b-a3b, or a folder with a target's config.json and a drafter.json
   dtype: auto
   batch_sizes: [1, 8]
   prompt_tokens: 2048

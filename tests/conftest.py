@@ -15,6 +15,7 @@ if not HAS_GPU:
 # transformers takes fla's GPU kernels if it can import them, even for tensors on a CPU. We want its PyTorch forms.
 sys.modules["fla"] = None
 import_module("transformers.models.qwen3_5.modeling_qwen3_5")
+import_module("transformers.models.qwen3_5_moe.modeling_qwen3_5_moe")
 del sys.modules["fla"]
 
 

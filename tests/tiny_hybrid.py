@@ -51,19 +51,17 @@ def hybrid_processor():
     return StillProcessor(images, tokenizer, TEMPLATE)
 
 
-def save_hybrid(folder, images=False, tokenizer=True, dtype=torch.float32, **overrides):
+def save_hybrid(folder, images=False, tokenizer=True, dtype=torch.float32, family="qwen3_5", **overrides):
     """K != V, and a state that lasts for a hundred tokens or so: with the usual decay, a wrong one would not show."""
-    text = TEXT | overrides
+    text = {key: value for key, value in (TEXT | overrides).items() if value is not None}
     text |= {"num_hidden_layers": len(text["layer_types"]), "rope_parameters": dict(text["rope_parameters"])}
     if images:
         vision = VISION | {"out_hidden_size": text["hidden_size"], "num_position_embeddings": 16}
         ids = {"vision_start_token_id": 259, "vision_end_token_id": 260, "image_token_id": 261, "video_token_id": 262}
         tied = text.get("tie_word_embeddings", False)
-        config = AutoConfig.for_model(
-            "qwen3_5", text_config=text, vision_config=vision, tie_word_embeddings=tied, **ids
-        )
+        config = AutoConfig.for_model(family, text_config=text, vision_config=vision, tie_word_embeddings=tied, **ids)
     else:
-        config = AutoConfig.for_model("qwen3_5_text", **text)
+        config = AutoConfig.for_model(f"{family}_text", **text)
     model = randomized(lambda: model_class(config).from_config(config), seed=0)
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):
@@ -80,7 +78,7 @@ def save_hybrid(folder, images=False, tokenizer=True, dtype=torch.float32, **ove
 
 
 def model_class(config):
-    return AutoModelForImageTextToText if config.model_type == "qwen3_5" else AutoModelForCausalLM
+    return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
 
 
 def load_reference(folder):

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from specdec.bench.shapes import drafter_config, random_drafter, random_target
 from specdec.drafters.dflash.drafter import DFlashDrafter
+from specdec.drafters.interface import DraftInput, Proposal
 from specdec.engine.engine import Engine
 from specdec.engine.output import Output
 from specdec.engine.settings import EngineSettings
@@ -98,6 +99,15 @@ def with_forced_acceptance(target: Target, fewest: int, most: int) -> Target:
     return replace(target, decoder=decoder)
 
 
+class ScatteredDFlash(DFlashDrafter):
+    """For a mixture. With random weights a block repeats a few tokens, which would wake far too few experts."""
+
+    def propose(self, request: DraftInput) -> Proposal:
+        drafts, batch = super().propose(request).tokens, request.batch
+        shifts = batch.indices.view(len(drafts), -1)[:, 1:].add(batch.slots[:, None], alpha=DRAWS)
+        return Proposal(drafts.add(shifts, alpha=DRAWS) % self.config.vocab_size)
+
+
 class Workload:
     """One engine with one setup, and batches of random prompts for it."""
 
@@ -132,12 +142,16 @@ class Workload:
         return torch.randint(self.target.config.vocab_size, (batch, self.settings.prompt_tokens)).tolist()
 
     @contextmanager
-    def decoding(self, batch: int) -> Iterator[tuple[Engine, list[Output]]]:
+    def decoding(self, batch: int, graphs: bool | None = None) -> Iterator[tuple[Engine, list[Output]]]:
         """A warm engine in which `batch` requests have their first token, and all that are to be timed still ahead."""
         settings, block = self.settings, self.settings.block_size
         sized, params, prompts = self.sized(batch), self.params(self.budget(batch)), self.prompts(batch)
+        sized, kind = (
+            replace(sized, graphs=graphs),
+            ScatteredDFlash if self.target.config.shape.experts else DFlashDrafter,
+        )
 
-        began, self.drafter = perf_counter(), DFlashDrafter(self.checkpoint) if self.checkpoint else None
+        began, self.drafter = perf_counter(), kind(self.checkpoint) if self.checkpoint else None
         engine = Engine(with_forced_acceptance(self.target, settings.fewest_kept, block), self.drafter, sized)
         engine.warm_up(params)
         engine.generate(prompts[: sized.prefill_tokens // settings.prompt_tokens + 1], replace(params, max_tokens=2))

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from itertools import pairwise
 from time import perf_counter
 from typing import Any
@@ -13,8 +14,11 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 from specdec.bench.decoding import StandardSettings, Workload
+from specdec.layers.mixture import mixtures_of
+from specdec.ops.routing import Routing
 
 STEPS = 10
+COUNTED_STEPS = 3
 KERNELS_SHOWN = 24
 
 
@@ -22,13 +26,14 @@ def profile_steps(settings: StandardSettings, device: torch.device) -> list[dict
     """For each batch size: the wall clock, all kernels, the byte floor, then the costliest kernels."""
     bandwidth, workload, rows = copy_bandwidth(device), Workload(settings, settings.setup, device), []
     for batch in settings.batch_sizes:
+        woken = woken_experts(workload, batch)
         with workload.decoding(batch) as (engine, outputs):
             began = perf_counter()
             for _ in range(STEPS):
                 engine.step()
             wall = 1e6 * (perf_counter() - began) / STEPS
             lengths = [len(output.prompt_token_ids) + len(output.token_ids) for output in outputs]
-            floor = 1e6 * least_bytes(workload, lengths) / bandwidth
+            floor = 1e6 * least_bytes(workload, lengths, woken) / bandwidth
             torch.cuda.synchronize()
             with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
                 for _ in range(STEPS):
@@ -36,7 +41,8 @@ def profile_steps(settings: StandardSettings, device: torch.device) -> list[dict
                 torch.cuda.synchronize()
         events = [e for e in profiler.events() or () if e.device_type.name == "CUDA"]
         spans = [(event.name, event.time_range.start, event.time_range.end) for event in events]
-        rows += [{"batch": batch} | row for row in step_rows(own_times(spans), wall, floor)]
+        label = {"batch": batch} | ({"woken_experts": woken} if woken else {})
+        rows += [label | row for row in step_rows(own_times(spans), wall, floor)]
         del engine
     return rows
 
@@ -63,8 +69,28 @@ def step_rows(events: Iterable[tuple[str, float]], wall: float, floor: float) ->
     ]
 
 
-def least_bytes(workload: Workload, lengths: list[int]) -> int:
-    """One read of every weight, cached key and value, and recurrent state that a step uses."""
+def woken_experts(workload: Workload, batch: int) -> float:
+    """How many a step reads in a layer, on average. They are counted in eager steps, so no timed one pays for it."""
+    if not (mixtures := mixtures_of(workload.target.decoder)):
+        return 0
+    routings: list[Routing] = []
+    with workload.decoding(batch, graphs=False) as (engine, _), ExitStack() as hooks:
+        for mixture in mixtures:
+            hooks.enter_context(mixture.experts.register_forward_pre_hook(lambda _, given: routings.append(given[1])))
+        for _ in range(COUNTED_STEPS):
+            engine.step()
+    return statistics.fmean(int(routing.counts.count_nonzero()) for routing in routings)
+
+
+def stored_bytes(modules: Iterable[nn.Module]) -> int:
+    return sum(tensor.nbytes for module in modules for tensor in module.state_dict().values())
+
+
+def least_bytes(workload: Workload, lengths: list[int], woken: float = 0) -> int:
+    """One read of every weight, cached key and value, and recurrent state that a step uses.
+
+    Of each layer's experts, those are only the `woken`.
+    """
     target, drafter = workload.target, workload.drafter
     config, decoder = target.config, target.decoder
     windows = [window for window, recurrent in zip(config.windows, config.recurrent) if not recurrent]
@@ -74,7 +100,9 @@ def least_bytes(workload: Workload, lengths: list[int]) -> int:
         layers = range(len(drafter.config.layer_types))
         cached += [(drafter.config.shape.cached_per_token, drafter.config.mask_of(layer)[1]) for layer in layers]
         weights += [drafter.model.fc, drafter.model.layers, drafter.head]
-    total = sum(tensor.nbytes for module in weights for tensor in module.state_dict().values())
+    total = stored_bytes(weights)
+    if (experts := config.shape.experts) is not None:
+        total -= round((1 - woken / experts.count) * stored_bytes(mixture.experts for mixture in mixtures_of(decoder)))
     total += target.dtype.itemsize * sum(size * min(n, window or n) for size, window in cached for n in lengths)
     if (delta := config.shape.delta) is not None:
         state = delta.value_heads * delta.key_dim * delta.value_dim * torch.float32.itemsize

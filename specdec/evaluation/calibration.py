@@ -46,8 +46,9 @@ def token_weights(group: Pass) -> Tensor:
     return weights.index_fill_(0, group.scored, 1)
 
 
-def watch(seen: InputStatistics, weights_by_pass: Iterator[Tensor], _layer: object, inputs: tuple[Tensor]) -> None:
-    seen.add(inputs[0], next(weights_by_pass))
+def watch(seen: InputStatistics, weights_by_pass: Iterator[Tensor], _layer: object, inputs: tuple) -> None:
+    x, weights = inputs[0], next(weights_by_pass)
+    seen.add(x, weights.repeat_interleave(len(x) // len(weights)))  # a token has a row for each of its experts
 
 
 class Calibration:

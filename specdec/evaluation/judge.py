@@ -1,8 +1,9 @@
 """Holds every token of an output against the logits of one draftless pass over that same output."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from specdec.engine.engine import Engine
 from specdec.engine.recorder import FeatureRecorder
 from specdec.engine.settings import EngineSettings
+from specdec.layers.mixture import Mixture, mixtures_of
 from specdec.ops.cutoff.reference import cutoff
 from specdec.ops.pick.noise import gumbel
 from specdec.ops.precision import widen
@@ -24,6 +26,7 @@ PLACES_AT_ONCE = 128  # a long output's logits would take gigabytes
 LEADING_TOKENS = 16
 # A gap is between two logits, and the probe's differs from the run's: twice one logit's noise, and four times that.
 DEVIATIONS = 8
+ROUTER_TIE = 2.0**-7  # of a token's largest router logit: one or two BF16 steps
 
 
 class Judge:
@@ -46,17 +49,19 @@ class Judge:
         return [states[index] for index in range(len(outputs))]
 
     def allowances(self, prompt: EncodedPrompt, tokens: list[int], states: Tensor) -> Tensor:
-        """What rounded activations add to the bound at each of the last len(states) places.
+        """What rounded activations and near-tied experts add to the bound at each of the last len(states) places.
 
         A last-bit difference between two passes can tip a value to its next 8- or 4-bit code, and that tips more in
         the next layer. The passes then differ by as much as the rounding itself moves the logits, as measured here.
+        In 16 bits, such a difference can also send a token to another expert.
         """
         layers = [layer for layer in quantized_layers(self.target.decoder) if layer.rounding is not None]
-        if not layers or self.target.dtype == torch.float64:  # whose last bits are too small to tip anything
+        mixtures = mixtures_of(self.target.decoder) if self.target.dtype.itemsize == 2 else []
+        if not (layers or mixtures) or self.target.dtype == torch.float64:  # whose last bits tip nothing
             return torch.zeros(len(states), device=states.device)
         head, count = self.target.decoder.lm_head, min(LEADING_TOKENS, self.target.config.vocab_size)
         leading = [head(part).float().topk(count) for part in states.split(PLACES_AT_ONCE)]
-        with unrounded(layers):
+        with unrounded(layers), ties_reversed(mixtures):
             parts = zip(leading, self.states(prompt, tokens)[-len(states) :].split(PLACES_AT_ONCE), strict=True)
             errors = [rounded.values - head(part).float().gather(1, rounded.indices) for rounded, part in parts]
         return DEVIATIONS * torch.cat(errors).std(1)
@@ -133,3 +138,17 @@ def unrounded(layers: list[QuantizedLinear]) -> Iterator[None]:
     finally:
         for layer, format in zip(layers, formats):
             layer.rounding = format
+
+
+@contextmanager
+def ties_reversed(mixtures: list[Mixture]) -> Iterator[None]:
+    """Within this, the best expert that a token left out takes the place of one that rounding alone put ahead."""
+
+    def favour(k: int, _router: nn.Module, _inputs: object, logits: Tensor) -> Tensor:
+        runner_up = logits.argsort(dim=1, descending=True, stable=True)[:, k : k + 1]
+        return logits.scatter_add(1, runner_up, ROUTER_TIE * logits.abs().amax(1, keepdim=True))
+
+    with ExitStack() as hooks:
+        for mixture in mixtures:
+            hooks.enter_context(mixture.gate.register_forward_hook(partial(favour, mixture.shape.per_token)))
+        yield

@@ -137,7 +137,7 @@ class Study:
             {
                 "name": name,
                 "index": layer_index(name),
-                "kind": name.rpartition(".")[2],
+                "kind": name.split(".", 3)[3],
                 "shape": [layer.out_features, layer.in_features],
                 "format": formats[name],
                 "bytes": self.bytes_of({name: formats[name]}),

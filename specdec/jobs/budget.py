@@ -18,6 +18,7 @@ from specdec.drafters.vocabulary import SAMPLED_TOKENS
 from specdec.hardware import free_bytes, synchronize
 from specdec.jobs.training_job import TrainingJob
 from specdec.storage.hub import find_base, find_weights, read_shapes, weight_files
+from specdec.targets.config import TargetConfig
 from specdec.training.regenerate import Response
 
 log = logging.getLogger(__name__)
@@ -103,6 +104,14 @@ def count_target_weights(job: TrainingJob) -> int:
     return sum(math.prod(shape) for path in files for shape in read_shapes(path).values())
 
 
+def count_idle_weights(config: TargetConfig) -> int:
+    """Those of the experts that a token is not sent to. They cost a large batch bytes, but no arithmetic."""
+    if (experts := config.shape.experts) is None:
+        return 0
+    layers = config.layers - len(experts.dense_layers)
+    return layers * (experts.count - experts.per_token) * 3 * config.shape.hidden * experts.intermediate
+
+
 def count_drafter_weights(method: Method) -> int:
     """Tables with a row for each token are left out: ours are derived from the target's in training."""
     with torch.device("cpu" if needs_its_code(method) else "meta"):  # a user's model may compute as it is built
@@ -118,10 +127,9 @@ def regeneration_seconds(job: TrainingJob, work: Workload, weights: int) -> floa
     flops, bandwidth = device_rates(job.device, job.training_dtype)
     batch = min(work.unanswered, job.settings.regenerate.max_batch)
     cached = (work.prompt_tokens + work.response_tokens / 2) * config.layers * config.shape.cached_per_token
-    step = (
-        2 * weights * batch / flops + (weights + batch * cached) * size / bandwidth + config.layers * SECONDS_PER_LAYER
-    )
-    return work.unanswered * (2 * weights * work.prompt_tokens / flops + work.response_tokens / batch * step)
+    per_token = 2 * (weights - count_idle_weights(config)) / flops
+    step = batch * per_token + (weights + batch * cached) * size / bandwidth + config.layers * SECONDS_PER_LAYER
+    return work.unanswered * (work.prompt_tokens * per_token + work.response_tokens / batch * step)
 
 
 def training_cost(job: TrainingJob, weights: int, target_weights: int) -> tuple[float, float]:
@@ -131,7 +139,7 @@ def training_cost(job: TrainingJob, weights: int, target_weights: int) -> tuple[
     rows = train.anchors * job.method.block_size
     columns = min(config.vocab_size, math.inf if train.vocabulary == "full" else 2 * SAMPLED_TOKENS)
     products = 6 * rows * (weights + columns * config.shape.hidden)
-    products += 2 * target_weights * train.tokens if train.features == "online" else 0
+    products += 2 * (target_weights - count_idle_weights(config)) * train.tokens if train.features == "online" else 0
     moved = rows * columns * BYTES_PER_LOGIT.get(train.loss, BYTES_PER_LOGIT["divergence"]) + weights * TRAINING_BYTES
     step = train.accumulation * (products / flops + moved / bandwidth)
     return (train.steps, train.steps * step) if train.seconds is None else (train.seconds / step, train.seconds)

@@ -1,7 +1,7 @@
 """Between checkpoints, which keep each projection apart, and our modules, which fuse them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -17,19 +17,38 @@ def without_decoder_prefix(key: str) -> str:
 
 def split_projections(state: Mapping[str, Tensor], shape: LayerShape) -> dict[str, Tensor]:
     """A module's tensors under their checkpoint names. The parts are views of the fused tensors."""
-    parts = {
+    experts = [f"experts.{expert}" for expert in range(shape.experts.count if shape.experts else 0)]
+    parts: dict[str, tuple[list[str], list[int] | None]] = {  # without sizes, the parts are equal
+        "experts.gate_up_proj": ([f"{expert}.{part}" for expert in experts for part in ("gate_proj", "up_proj")], None),
+        "experts.down_proj": ([f"{expert}.down_proj" for expert in experts], None),
         "qkv_proj": (["q_proj", "k_proj", "v_proj"], shape.qkv_sizes),
-        "gate_up_proj": (["gate_proj", "up_proj"], [shape.intermediate] * 2),
+        "gate_up_proj": (["gate_proj", "up_proj"], None),
         "in_proj": (["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"], shape.in_proj_sizes),
     }
     split: dict[str, Tensor] = {}
     for name, tensor in state.items():
         if fused := next((fused for fused in parts if f".{fused}." in name), None):
             names, sizes = parts[fused]
-            split |= {name.replace(fused, part): view for part, view in zip(names, tensor.split(sizes), strict=True)}
+            views = tensor.split(sizes or len(tensor) // len(names))
+            split |= {name.replace(fused, part): view for part, view in zip(names, views, strict=True)}
         else:
             split[name] = tensor
     return split
+
+
+def unstack_experts(stored: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    """Some checkpoints hold a layer's experts in tensors of [E, outputs, inputs]. Each then gets views of its own."""
+    tensors = {}
+    for key, tensor in stored:
+        if not (stacked := re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj(_scale_inv)?", key)) or tensor.ndim != 3:
+            tensors[key] = tensor
+            continue
+        layer, projections, scales = stacked.groups("")
+        parts = projections.split("_")
+        for expert, matrix in enumerate(tensor):
+            views = zip(parts, matrix.chunk(len(parts)))
+            tensors |= {f"{layer}.{expert}.{part}_proj.weight{scales}": view for part, view in views}
+    return tensors
 
 
 @torch.no_grad()

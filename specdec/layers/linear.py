@@ -15,6 +15,7 @@ class Linear(nn.Linear):
     packed: Tensor | None = None
     multiply: Callable[..., Tensor] = F.linear
     input_format: InputFormat | None = None  # a quantized layer in its place has the op before it write this
+    is_whole_product = True  # whether every input meets every row of the weight
 
     def forward(self, x: Tensor) -> Tensor:
         if self.packed is not None and x.shape[0] <= MOST_PACKED_ROWS:
@@ -30,7 +31,7 @@ def prepack(model: nn.Module, ops: Ops | None = None) -> None:
 
     A CPU weight gets a second copy in oneDNN's layout, in which a window costs little more than a token.
     """
-    for layer in (module for module in model.modules() if isinstance(module, Linear)):
+    for layer in (module for module in model.modules() if isinstance(module, Linear) and module.is_whole_product):
         if ops is not None:
             layer.multiply = ops.linear
         if layer.packed is None and can_prepack(layer.weight):

@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 
 from specdec.ops.delta import DeltaShape
+from specdec.ops.routing import ExpertShape
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class LayerShape:
     mlp_bias: bool = False
     gated: bool = False  # each head's query is followed by a gate for its output
     delta: DeltaShape | None = None  # of a hybrid's Gated DeltaNet layers
+    experts: ExpertShape | None = None  # of a mixture, which stands in for the MLP
 
     @property
     def qkv_sizes(self) -> list[int]:

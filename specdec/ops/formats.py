@@ -1,6 +1,6 @@
 """FP8 and NVFP4, for weights and activations alike."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -8,17 +8,20 @@ from torch import Tensor
 FP8 = torch.float8_e4m3fn
 FP8_MAX, FP4_MAX = 448.0, 6.0
 BLOCK = 16  # neighbouring NVFP4 values that share a scale
+TILE = 128  # the side of the squares that share a scale in block-wise FP8
 SMALLEST_SCALE = 1e-20  # of an all-zero row, so that it can be divided by
 
 
 @dataclass(frozen=True)
 class Quantized:
-    """A matrix [R, K] whose values are code * block scale * row scale."""
+    """A matrix [R, K] whose values are code * block or tile scale * row scale."""
 
     codes: Tensor  # e4m3 [R, K]; or NVFP4 in uint8 [R, K / 2], with the even column in the low nibble
     row_scales: Tensor  # float32 [R]; per row in NVFP4 too, so that projections with unequal ones can be fused
     block_scales: Tensor | None  # NVFP4's, e4m3 [R, K / 16]
     dtype: torch.dtype  # what it stands for
+    # Block-wise FP8's, float32 [R, K / 128]. Each row has its own copy, so that rows can be sliced and fused freely.
+    tile_scales: Tensor | None = None
 
     @property
     def format(self) -> str:
@@ -28,12 +31,18 @@ class Quantized:
     def shape(self) -> tuple[int, int]:
         return len(self.codes), self.codes.shape[1] * (1 if self.block_scales is None else 2)
 
-    def __getitem__(self, rows: slice) -> "Quantized":
-        blocks = None if self.block_scales is None else self.block_scales[rows]
-        return replace(self, codes=self.codes[rows], row_scales=self.row_scales[rows], block_scales=blocks)
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        return self.codes, self.row_scales, self.block_scales, self.tile_scales
+
+    def __getitem__(self, rows: slice | Tensor) -> "Quantized":
+        blocks, tiles = (None if scales is None else scales[rows] for scales in (self.block_scales, self.tile_scales))
+        return Quantized(self.codes[rows], self.row_scales[rows], blocks, self.dtype, tiles)
 
     def unscaled(self) -> Tensor:
-        """In float32 and without the row scales. These values are exact in any 16-bit type."""
+        """In float32 and without the row scales. But for tile scales, these values are exact in any 16-bit type."""
+        if self.tile_scales is not None:
+            return self.codes.float() * self.tile_scales.repeat_interleave(TILE, dim=1)[:, : self.shape[1]]
         if self.block_scales is None:
             return self.codes.float()
         return (unpack_fp4(self.codes).unflatten(1, (-1, BLOCK)) * self.block_scales.float()[..., None]).flatten(1)

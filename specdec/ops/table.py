@@ -19,6 +19,7 @@ from specdec.ops import nvrtc
 from specdec.ops.batch import Window
 from specdec.ops.card import OLDEST, card_of
 from specdec.ops.formats import Activations
+from specdec.ops.routing import Routing
 from specdec.ops.tree import Path, Tree
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ class Ops:
     cross_entropy: Callable[..., Tensor]
     cutoff: Callable[..., Tensor]
     delta_prefill: Callable[..., tuple[Tensor, Tensor]]
+    expert_linear: Callable[..., Tensor]
     extend_beam: Callable[..., tuple[Tensor, Tensor]]
     gated_norm: Callable[..., Tensor]
     grow_tree: Callable[..., Tree]
@@ -46,6 +48,7 @@ class Ops:
     linear: Callable[..., Tensor]
     local_conv: Callable[..., Tensor]
     lookup: Callable[..., tuple[Tensor, Tensor]]
+    mix_experts: Callable[..., Tensor]
     pick: Callable[..., Tensor]
     prune_tree: Callable[..., Tree]
     quantize: Callable[..., Activations]
@@ -54,6 +57,7 @@ class Ops:
     replay_verify: Callable[..., Tensor]
     rope_write: Callable[..., Tensor]
     rotation: Callable[..., Tensor]
+    route: Callable[..., Routing]
     selector_walk: Callable[..., tuple[Tensor, Tensor, Tensor]]
     silu_mul: Callable[..., Tensor]
     snapshot_verify: Callable[..., Tensor]

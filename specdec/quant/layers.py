@@ -11,6 +11,7 @@ from specdec.errors import require
 from specdec.layers.linear import Linear
 from specdec.ops.card import card_of
 from specdec.ops.formats import BLOCK, Activations, InputFormat, Quantized
+from specdec.ops.routing import Routing
 from specdec.ops.table import Ops
 
 FORMATS = ("bf16", "fp8", "nvfp4")  # widest first; bf16 leaves a layer as it is, whatever its type
@@ -38,7 +39,10 @@ class QuantizedLinear(nn.Module):
         """An expanded copy, which decoding never makes."""
         return self.matrix.expand()
 
-    def forward(self, x: Activations) -> Tensor:
+    def forward(self, x: Activations, routing: Routing | None = None, gated: bool = False) -> Tensor:
+        """With a `routing`, it stands in for an `ExpertLinear`."""
+        if routing is not None:
+            return self.ops.expert_linear(self.rounded(x), self.matrix, routing, gated)
         return self.ops.quantized_linear(self.rounded(x), self.matrix, self.bias)
 
     def channels_from(self, start: int, x: Activations) -> Tensor:

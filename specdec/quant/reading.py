@@ -11,7 +11,7 @@ from specdec.errors import SpecdecError, require
 from specdec.layers.fusion import split_projections
 from specdec.layers.linear import Linear
 from specdec.layers.shape import LayerShape
-from specdec.ops.formats import BLOCK, FP8, InputFormat, Quantized, round_fp8
+from specdec.ops.formats import BLOCK, FP8, TILE, InputFormat, Quantized, round_fp8
 from specdec.ops.table import Ops
 from specdec.quant.layers import Execution, JoinedLinear, RoundedLayer
 from specdec.quant.schemes import Schemes
@@ -55,6 +55,8 @@ class Reader:
             if len(runs) == 1 and isinstance(runs[0], RoundedLayer):
                 model.set_submodule(name, execution.build(runs[0], layer.bias, ops))
             else:
+                mixed = f"{self.source} has {name} in several formats: quantize a layer's experts alike."
+                require(layer.is_whole_product, mixed)
                 built = [run if isinstance(run, Tensor) else execution.build(run, bias=None, ops=ops) for run in runs]
                 model.set_submodule(name, JoinedLinear(built, layer.bias))
 
@@ -70,6 +72,8 @@ class Reader:
         scheme = self.schemes.of(self.prefix + layer if layer.startswith("layers.") else layer, format)
         if scheme is None:
             raise SpecdecError(f"{self.source} has {layer} in {format}, which its config.json must describe.")
+        if scheme.tiled:
+            return RoundedLayer(self.read_tiled(layer, channels, depth), InputFormat())
         if format == "fp8":
             codes = self.take(f"{layer}.weight", (channels, depth))
             scales = self.scale(f"{layer}.weight_scale", (channels, 1), (channels,), (1,), ()).float()
@@ -89,6 +93,14 @@ class Reader:
         scale = self.global_scale(layer, "weight_global_scale", "weight_scale_2")
         inputs = InputFormat(self.global_scale(layer, "input_global_scale", "input_scale")) if scheme.static else None
         return RoundedLayer(Quantized(codes, scale.expand(channels), blocks, self.dtype), inputs)
+
+    def read_tiled(self, layer: str, channels: int, depth: int) -> Quantized:
+        """In spite of its name, `weight_scale_inv` is what the codes are multiplied by."""
+        codes, key = self.take(f"{layer}.weight", (channels, depth)), f"{layer}.weight_scale_inv"
+        tiles = self.scale(key, (-(-channels // TILE), -(-depth // TILE)))
+        require(tiles.is_floating_point(), f"{self.source} has {key} in {tiles.dtype}: save its scales as floats.")
+        by_row = tiles.float().repeat_interleave(TILE, dim=0)[:channels]
+        return Quantized(codes, by_row.new_ones(channels), None, self.dtype, by_row)
 
     def global_scale(self, layer: str, divisor: str, modelopt_factor: str) -> Tensor:
         key = f"{layer}.{modelopt_factor if self.schemes.modelopt else divisor}"
@@ -124,7 +136,7 @@ def fuse(parts: list) -> RoundedLayer | Tensor:
     if isinstance(parts[0], Tensor):
         return torch.cat(parts)
     first, inputs = parts[0].matrix, parts[0].inputs
-    fields = [name for name in ("codes", "row_scales", "block_scales") if getattr(first, name) is not None]
+    fields = [name for name, value in vars(first).items() if isinstance(value, Tensor)]
     joined = {name: torch.cat([getattr(part.matrix, name) for part in parts]) for name in fields}
     if inputs is not None and inputs.scale is not None:
         inputs = InputFormat(torch.stack([part.inputs.scale for part in parts]).amax(0))

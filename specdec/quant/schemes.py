@@ -1,19 +1,20 @@
-"""What a checkpoint's config says of its quantization: compressed-tensors', and NVIDIA ModelOpt's."""
+"""What a checkpoint's config says of its quantization: compressed-tensors', NVIDIA ModelOpt's, and block-wise FP8."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from specdec.errors import SpecdecError, first_line, require
-from specdec.ops.formats import BLOCK
+from specdec.ops.formats import BLOCK, TILE
 from specdec.storage.files import read_json
 
 MODELOPT_FILE = "hf_quant_config.json"
 ANY_LAYER = "Linear"
 CONFIG_KEYS = ("quantization_config", "compression_config")  # the second is compressed-tensors' older name
-SUPPORTED = "use the original, or FP8 (per channel or tensor) or NVFP4 from compressed-tensors or ModelOpt"
+SUPPORTED = "use the original, Qwen's FP8, or compressed-tensors' or ModelOpt's FP8 (per channel or tensor) or NVFP4"
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Scheme:
     format: str
     activations: bool
     static: bool = False  # whether the checkpoint has a scale for them
+    tiled: bool = False  # whether FP8 weights have a scale for each square of 128 by 128
 
 
 MODELOPT_SCHEMES = {
@@ -37,13 +39,18 @@ class Schemes:
     modelopt: bool = False
     frozen: bool = False  # whether a weight may be stored unrounded, beside the scales that round it
 
+    @cached_property
+    def distinct(self) -> frozenset[Scheme]:
+        return frozenset(scheme for _, scheme in self.targets)
+
     def of(self, layer: str, format: str) -> Scheme | None:
         """For a layer whose tensors are in `format`."""
+        # Targets name modules, which a checkpoint may store under other names. A format's only scheme needs no match.
+        if len(only := [scheme for scheme in self.distinct if scheme.format == format]) == 1:
+            return only[0]
         fitting = [(target, scheme) for target, scheme in self.targets if scheme.format == format]
         named = [s for t, s in fitting if t == layer or (t.startswith("re:") and re.match(t[3:], layer))]
-        # Targets name modules, which a checkpoint may store under other names. A format's only scheme needs no match.
-        rest = [s for t, s in fitting if t == ANY_LAYER or len({scheme for _, scheme in fitting}) == 1]
-        return next(iter(named + rest), None)
+        return next(iter(named + [s for t, s in fitting if t == ANY_LAYER]), None)
 
 
 def read_schemes(folder: Path, config: Mapping[str, Any], name: object) -> Schemes | None:
@@ -58,10 +65,20 @@ def read_schemes(folder: Path, config: Mapping[str, Any], name: object) -> Schem
         method = stored.get("quant_method")
         if method == "modelopt":
             return read_modelopt(stored, name)
+        if method == "fp8":
+            return read_blockwise(stored, name)
         require(method == "compressed-tensors", f"{name} is quantized with {method}: {SUPPORTED}.")
         return read_compressed_tensors(stored, name)
     except (KeyError, TypeError, AttributeError, re.error) as error:
         raise SpecdecError(f"{name} has a damaged quantization config ({first_line(error)}): restore it.") from error
+
+
+def read_blockwise(config: Mapping[str, Any], name: object) -> Schemes:
+    """transformers' fine-grained FP8, in which Qwen publishes. A key that is left out has transformers' default."""
+    usual = {"weight_block_size": [TILE, TILE], "activation_scheme": "dynamic", "fmt": "e4m3"}
+    for key, value in usual.items():
+        require(config.get(key, value) == value, f"{name} is in FP8 with the {key} {config.get(key)}: {SUPPORTED}.")
+    return Schemes(((ANY_LAYER, Scheme("fp8", activations=True, tiled=True)),))
 
 
 def read_modelopt(config: Mapping[str, Any], name: object) -> Schemes:

@@ -47,13 +47,20 @@ def write_checkpoint(
             tensors.pop(f"{stored}.weight", None)
             part_tensors = layer_tensors(RoundedLayer(layer.matrix[start : start + len(rows)], layer.inputs))
             written |= {f"{stored}.{field}": tensor.cpu().clone() for field, tensor in part_tensors.items()}
-            targets[scheme].append(rf"re:(.*\.)?{HEAD}$" if name == HEAD else f"{DECODER}{re.escape(part)}$")
+            targets[scheme].append(target_of(part))
             start += len(rows)
 
     plain = {key.removesuffix(".weight") for key, x in tensors.items() if key.endswith(".weight") and x.ndim == 2}
     ignored = sorted(plain | {HEAD} - layers.keys())
+    distinct = {scheme: list(dict.fromkeys(patterns)) for scheme, patterns in targets.items()}
     write_tensors(folder / "model.safetensors", tensors | written)
-    write_json(folder / "config.json", config | {"quantization_config": compressed_tensors_config(targets, ignored)})
+    write_json(folder / "config.json", config | {"quantization_config": compressed_tensors_config(distinct, ignored)})
+
+
+def target_of(layer: str) -> str:
+    """One pattern serves all of a layer's experts: a loader tries each pattern on each of tens of thousands."""
+    pattern = re.sub(r"(?<=experts\\\.)\d+", r"\\d+", re.escape(layer))
+    return rf"re:(.*\.)?{HEAD}$" if layer == HEAD else f"{DECODER}{pattern}$"
 
 
 def layer_tensors(layer: RoundedLayer) -> dict[str, Tensor]:

@@ -13,6 +13,7 @@ from specdec.layers.attention import Attention, PagedAttention
 from specdec.layers.delta import GatedDeltaNet
 from specdec.layers.fusion import load_weights
 from specdec.layers.linear import Linear
+from specdec.layers.mixture import Mixture
 from specdec.layers.mlp import MLP
 from specdec.layers.norm import RMSNorm
 from specdec.ops.batch import Batch
@@ -32,7 +33,8 @@ class DecoderLayer(nn.Module):
         else:
             self.self_attn = Attention(shape, in_cache, causal=True, window=config.windows[index], ops=ops)
         self.post_attention_layernorm = RMSNorm(shape.hidden, shape.eps, ops)
-        self.mlp = MLP(shape, ops)
+        is_dense = shape.experts is None or index in shape.experts.dense_layers
+        self.mlp = MLP(shape, ops) if is_dense else Mixture(shape, ops)
 
     def forward(self, x: Tensor, residual: Tensor | None, attend: PagedAttention) -> tuple[Tensor, Tensor]:
         """The layer's output is the sum of the two results; the next norm adds them."""

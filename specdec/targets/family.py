@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 
 from specdec.layers.rotary import ROPE_TYPES, Rotary
 from specdec.layers.shape import LayerShape
+from specdec.ops.routing import ExpertShape
 from specdec.targets.config import TargetConfig
 from specdec.targets.decoder import Decoder
 from specdec.targets.frontend import Tiles
@@ -29,7 +30,7 @@ class Family:
         bias = getattr(text, "attention_bias", False)
         return LayerShape(
             hidden=text.hidden_size,
-            intermediate=text.intermediate_size,
+            intermediate=self.intermediate(text),
             heads=text.num_attention_heads,
             kv_heads=text.num_key_value_heads,
             head_dim=getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads,
@@ -38,7 +39,14 @@ class Family:
             qkv_bias=bias or self.qkv_bias,
             out_bias=bias,
             mlp_bias=getattr(text, "mlp_bias", False),
+            experts=self.experts(text),
         )
+
+    def intermediate(self, text: PreTrainedConfig) -> int:
+        return text.intermediate_size
+
+    def experts(self, text: PreTrainedConfig) -> ExpertShape | None:
+        return None
 
     def layer_types(self, text: PreTrainedConfig) -> list[str]:
         return getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers

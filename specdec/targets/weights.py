@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from specdec.errors import SpecdecError, first_line
+from specdec.layers.fusion import unstack_experts
 from specdec.storage.files import read_json, write_json
 from specdec.storage.hub import ADAPTER_CONFIG, SMALL_FILES, TEMPLATES, find_weights, read_tensors
 from specdec.targets.adapter import adapts_whole_model, merge_adapter
@@ -23,11 +24,11 @@ from specdec.targets.config import GENERATION_FILE, PROCESSOR_FILES, TargetConfi
 def read_weights(config: TargetConfig, dtype: torch.dtype | str = "auto") -> dict[str, Tensor]:
     """For our own decoders. An adapter is merged in `dtype`; without one, the tensors keep their stored type."""
     if config.adapter is None:
-        return dict(read_tensors(find_weights(config.base)))
+        return unstack_experts(read_tensors(find_weights(config.base)))
     family = config.image_family
     text_part = family is not None and family.loads_as_causal_lm and not adapts_whole_model(config.adapter)
     model = read_model(config, dtype, with_vision=family is not None and not text_part)
-    tensors = model.state_dict()
+    tensors = unstack_experts(model.state_dict().items())
     if config.tied_head and model.get_output_embeddings().weight is model.get_input_embeddings().weight:
         del tensors["lm_head.weight"]
     if text_part:

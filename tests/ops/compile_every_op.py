@@ -9,7 +9,7 @@ from specdec.cache.pages import CacheLayout
 from specdec.cache.recurrent import RECURRENT_CACHES
 from specdec.ops.batch import Batch, Slots
 from specdec.ops.delta import DeltaInputs, DeltaShape
-from specdec.ops.formats import InputFormat
+from specdec.ops.formats import FP8, TILE, InputFormat, Quantized
 from specdec.ops.table import load_ops
 from specdec.ops.tree import DraftTree, Growth, Hint
 
@@ -48,6 +48,24 @@ def call_tree_ops(dtype, nodes=64, k=16):
     states.compact(batch, path.nodes)
 
 
+def call_expert_ops(dtype, has_fp8, hidden=2048, inner=768, experts=128, k=8):
+    """Both sizes of tile, and both products."""
+    ops = load_ops("triton")
+    for tokens, gated in ((16, True), (1000, False)):
+        x, routing = (
+            torch.empty(tokens, hidden, dtype=dtype),
+            ops.route(torch.empty(tokens, experts).to(dtype), k, True),
+        )
+        inputs, rows = (x, 2 * inner) if gated else (x.new_empty(tokens * k, inner), hidden)
+        weight = x.new_empty(experts * rows, inputs.shape[1])
+        ops.expert_linear(inputs, weight, routing, gated)
+        if has_fp8 and gated:
+            scales = torch.empty(len(weight)), None, dtype, torch.empty(len(weight), hidden // TILE)
+            tiled = Quantized(torch.empty_like(weight, dtype=FP8), *scales)
+            ops.expert_linear(ops.quantize(inputs, InputFormat()), tiled, routing, gated)
+    ops.mix_experts(x.new_empty(tokens * k, hidden), routing.weights, x, x, x[:1])
+
+
 def call_every_op(dtype, has_fp8, hidden=2560, vocabulary=248320, k=16):
     ops = load_ops("triton")
     ints, floats = torch.empty(16, dtype=torch.int64), torch.empty(16)
@@ -80,6 +98,7 @@ def call_every_op(dtype, has_fp8, hidden=2560, vocabulary=248320, k=16):
         ops.quantized_linear(rounded, rounded, None)
     call_recurrent_ops(dtype)
     call_tree_ops(dtype)
+    call_expert_ops(dtype, has_fp8)
 
 
 if __name__ == "__main__":

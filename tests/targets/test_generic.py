@@ -34,7 +34,7 @@ FAMILIES = {
     "gemma3": ("gemma3_text", MIXED | {"query_pre_attn_scalar": 7, "final_logit_softcapping": 1.5}),
     "gemma2": ("gemma2", MIXED | {"query_pre_attn_scalar": 7, "attn_logit_softcapping": 2.0}),
     "gemma4": ("gemma4_text", MIXED | SHARING),
-    "qwen3 moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "mistral": ("mistral", {"sliding_window": 14}),
     "sinks": ("gpt_oss", MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "latent": ("deepseek_v3", LATENT | {"num_key_value_heads": 4}),
@@ -174,7 +174,7 @@ def test_the_engine_samples_from_the_finished_logits(tmp_path):
     assert outputs[0].token_ids == outputs[1].token_ids != outputs[2].token_ids
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("qwen3 moe", torch.bfloat16), ("qwen3 moe", torch.float64)])
+@pytest.mark.parametrize(("name", "dtype"), [("mixtral", torch.bfloat16), ("mixtral", torch.float64)])
 def test_the_trial_leaves_the_weights_as_they_were(tmp_path, name, dtype):
     target = load_target(save(tmp_path, name), "cpu", dtype)
     assert {weight.dtype for weight in target.decoder.parameters()} == {dtype}

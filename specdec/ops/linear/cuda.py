@@ -29,7 +29,7 @@ def quantized_linear(
     x: Activations, weight: Quantized, bias: Tensor | None, launch: kernel.Launch | None = None
 ) -> Tensor:
     """With a `launch`, the Triton kernel that it describes."""
-    if launch is None and x.dtype == torch.bfloat16:
+    if launch is None and x.dtype == torch.bfloat16 and weight.tile_scales is None:
         if isinstance(x, Quantized) and x.format == "fp8" and fits("fp8", x.codes, weight.codes):
             return multiply("fp8", x.codes, weight.codes, None, x.row_scales, weight.row_scales, bias)
         blocks = weight.block_scales

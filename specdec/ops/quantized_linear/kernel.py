@@ -14,13 +14,14 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.ops.card import Card, card_of
-from specdec.ops.formats import Activations, Quantized
+from specdec.ops.formats import TILE, Activations, Quantized
 from specdec.ops.formats_kernel import FP4_SHRINK, expand_fp4, fragment_order
 from specdec.ops.launch import launcher, wait_for_inputs
 
 MAX_SPLITS = 8
 MAX_SPLIT_TILES = 4096
 FP4_STAGE_BYTES = 36 * 1024  # both operands' codes and scales; every stage but the last is in shared memory
+TILE_DEPTH = tl.constexpr(TILE)
 TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
@@ -70,6 +71,74 @@ def load_fp4(
     return tile, load_tile(blocks + rows * (DEPTH // 16), step, DEPTH // 16, BLOCK_K // 16)
 
 
+@triton.jit
+def multiply_steps(
+    x: tl.tensor,
+    x_blocks: tl.tensor,
+    x_row: tl.tensor,
+    weight: tl.tensor,
+    weight_blocks: tl.tensor,
+    weight_tiles: tl.tensor,
+    weight_row: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    DEPTH: tl.constexpr,
+    TYPE: tl.constexpr,
+    NATIVE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """[weight rows, x rows] their products over some steps of the depth, without the scales of whole rows."""
+    x_at, weight_at = x_row[:, None], weight_row[:, None]
+    total = tl.zeros([weight_row.shape[0], x_row.shape[0]], tl.float32)
+    for step in range(first, end):
+        if x_blocks is None:
+            right = load_tile(x + x_at * DEPTH, step, DEPTH, BLOCK_K)
+        else:
+            right, right_blocks = load_fp4(x, x_blocks, x_at, step, DEPTH, BLOCK_K, NATIVE)
+        if weight_blocks is None:
+            left = load_tile(weight + weight_at * DEPTH, step, DEPTH, BLOCK_K)
+            if left.dtype != right.dtype:  # by way of float32, since the direct conversion to BF16 is slow
+                left = left.to(tl.float32).to(TYPE)
+        else:
+            left, left_blocks = load_fp4(weight, weight_blocks, weight_at, step, DEPTH, BLOCK_K, NATIVE)
+        if NATIVE:
+            total = tl.dot_scaled(left, left_blocks, "e2m1", tl.trans(right), right_blocks, "e2m1", total)
+        elif weight_tiles is not None:
+            tl.static_assert(TILE_DEPTH % BLOCK_K == 0, "a step lies within one tile")
+            TILES: tl.constexpr = (DEPTH + TILE_DEPTH - 1) // TILE_DEPTH
+            scales = tl.load(weight_tiles + weight_row * TILES + step * BLOCK_K // TILE_DEPTH)
+            total += tl.dot(left, tl.trans(right), input_precision="ieee") * scales[:, None]
+        else:
+            if weight_blocks is not None:
+                left = expand_fp4(left, left_blocks, TYPE)
+                right = fragment_order(right) if x_blocks is None else expand_fp4(right, right_blocks, TYPE)
+            total = tl.dot(left, tl.trans(right), total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def apply_scales(
+    total: tl.tensor,
+    x_scales: tl.tensor,
+    x_blocks: tl.tensor,
+    x_row: tl.tensor,
+    weight_scales: tl.tensor,
+    weight_blocks: tl.tensor,
+    weight_row: tl.tensor,
+    NATIVE: tl.constexpr,
+) -> tl.tensor:
+    """Those that `multiply_steps` leaves out."""
+    channel_scales = tl.load(weight_scales + weight_row)
+    if weight_blocks is not None and not NATIVE:
+        channel_scales *= FP4_SHRINK if x_blocks is None else FP4_SHRINK * FP4_SHRINK
+    total *= channel_scales[:, None]
+    if x_blocks is not None:
+        total *= tl.load(x_scales)
+    elif x_scales is not None:
+        total *= tl.load(x_scales + x_row)[None, :]
+    return total
+
+
 @triton.jit(do_not_specialize=["rows", "splits"], do_not_specialize_on_alignment=["x_scales", "weight_scales", "bias"])
 def quantized_linear_kernel(
     x: tl.tensor,
@@ -78,6 +147,7 @@ def quantized_linear_kernel(
     weight: tl.tensor,
     weight_scales: tl.tensor,
     weight_blocks: tl.tensor,
+    weight_tiles: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     parts: tl.tensor,
@@ -98,28 +168,11 @@ def quantized_linear_kernel(
     split = tl.program_id(2)
     # Rows beyond the end repeat the last one, so that loads need no mask for them.
     x_row, weight_row = tl.minimum(token, rows - 1).to(tl.int64), tl.minimum(channel, channels - 1).to(tl.int64)
-    x_at, weight_at = x_row[:, None], weight_row[:, None]
     STEPS: tl.constexpr = (DEPTH + BLOCK_K - 1) // BLOCK_K
-
-    total = tl.zeros([BLOCK_C, BLOCK_T], tl.float32)
-    for step in range(split * STEPS // splits, (split + 1) * STEPS // splits):
-        if x_blocks is None:
-            right = load_tile(x + x_at * DEPTH, step, DEPTH, BLOCK_K)
-        else:
-            right, right_blocks = load_fp4(x, x_blocks, x_at, step, DEPTH, BLOCK_K, NATIVE)
-        if weight_blocks is None:
-            left = load_tile(weight + weight_at * DEPTH, step, DEPTH, BLOCK_K)
-            if x_scales is None:  # by way of float32, since the direct conversion to BF16 is a slow instruction
-                left = left.to(tl.float32).to(TYPE)
-        else:
-            left, left_blocks = load_fp4(weight, weight_blocks, weight_at, step, DEPTH, BLOCK_K, NATIVE)
-        if NATIVE:
-            total = tl.dot_scaled(left, left_blocks, "e2m1", tl.trans(right), right_blocks, "e2m1", total)
-        else:
-            if weight_blocks is not None:
-                left = expand_fp4(left, left_blocks, TYPE)
-                right = fragment_order(right) if x_blocks is None else expand_fp4(right, right_blocks, TYPE)
-            total = tl.dot(left, tl.trans(right), total, input_precision="ieee")
+    first, end = split * STEPS // splits, (split + 1) * STEPS // splits
+    total = multiply_steps(
+        x, x_blocks, x_row, weight, weight_blocks, weight_tiles, weight_row, first, end, DEPTH, TYPE, NATIVE, BLOCK_K
+    )
 
     finishes = splits == 1
     if splits > 1:
@@ -135,14 +188,7 @@ def quantized_linear_kernel(
             for part in range(splits):
                 total += tl.load(own_parts + part * (BLOCK_C * BLOCK_T), cache_modifier=".cg")
     if finishes:
-        channel_scales = tl.load(weight_scales + weight_row)
-        if weight_blocks is not None and not NATIVE:
-            channel_scales *= FP4_SHRINK if x_blocks is None else FP4_SHRINK * FP4_SHRINK
-        total *= channel_scales[:, None]
-        if x_blocks is not None:
-            total *= tl.load(x_scales)
-        elif x_scales is not None:
-            total *= tl.load(x_scales + x_row)[None, :]
+        total = apply_scales(total, x_scales, x_blocks, x_row, weight_scales, weight_blocks, weight_row, NATIVE)
         if bias is not None:
             total += tl.load(bias + weight_row).to(tl.float32)[:, None]
         present = (channel < channels)[:, None] & (token < rows)[None, :]
@@ -177,9 +223,7 @@ def quantized_linear(x: Activations, weight: Quantized, bias: Tensor | None, lau
     parts = out.new_empty(tiles * splits * launch.tokens * launch.channels if splits > 1 else 0, dtype=torch.float32)
     launcher(quantized_linear_kernel, *grid, splits)(
         *inputs,
-        weight.codes,
-        weight.row_scales,
-        weight.block_scales,
+        *weight.tensors,
         bias,
         out,
         parts,

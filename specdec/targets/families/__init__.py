@@ -5,15 +5,18 @@ from pathlib import Path
 from transformers import PreTrainedConfig
 
 from specdec.errors import require
-from specdec.targets.families import generic, idefics3, llama, qwen2, qwen3, qwen3_5
+from specdec.targets.families import generic, idefics3, llama, qwen2, qwen3, qwen3_5, qwen3_5_moe, qwen3_moe
 from specdec.targets.family import Family, ImageFamily
 
 FAMILIES: dict[str, Family | ImageFamily] = {
     "llama": llama.Llama(),
     "qwen2": qwen2.Qwen2(),
     "qwen3": qwen3.Qwen3(),
+    "qwen3_moe": qwen3_moe.Qwen3Moe(),
     "qwen3_5_text": qwen3_5.Qwen35Text(),
     "qwen3_5": qwen3_5.Qwen35(),
+    "qwen3_5_moe_text": qwen3_5_moe.Qwen35MoeText(),
+    "qwen3_5_moe": qwen3_5.Qwen35(),
     "idefics3": idefics3.Idefics3(),
     "smolvlm": idefics3.Idefics3(),
 }

@@ -42,6 +42,7 @@ class Qwen35Text(Family):
     decoder = Qwen35Decoder
     qk_norm = True
     max_window = MAX_WINDOW
+    modeling = "transformers.models.qwen3_5.modeling_qwen3_5"
 
     def layer_shape(self, text: PreTrainedConfig) -> LayerShape:
         heads = text.linear_num_key_heads, text.linear_num_value_heads
@@ -59,7 +60,7 @@ class Qwen35Text(Family):
         if device.type == "cpu" and "fla" not in sys.modules:
             sys.modules["fla"] = None  # type: ignore[assignment]
             try:
-                import_module("transformers.models.qwen3_5.modeling_qwen3_5")
+                import_module(self.modeling)
             finally:
                 del sys.modules["fla"]
 
