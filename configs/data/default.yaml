@@ -6,7 +6,7 @@ response_column: null  # the same for the response that the data gives
 template: null  # text around each prompt, which stands in it as {prompt}, and any other field as {its_name}
 chat_template_kwargs: {}  # variables of the target's chat template, such as enable_thinking; a row's own win
 skip_bad_rows: false  # skip and count the rows that are broken or too long, and do not stop at the first
-instruction: Convert this page to docling.  # the prompt that goes with each page
+instruction: ${oc.select:target.instruction,''}  # the prompt that goes with each page; by default the target's
 held_out: 32  # prompts or pages kept from training, for evaluation
 held_out_documents: []  # or the documents to keep from it, by name or pattern
 excluded_documents: []  # used for neither

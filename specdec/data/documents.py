@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from PIL.Image import Image
+from PIL.Image import Image, Resampling
 
-from specdec.data.pdfs import count_pages, page_text, render_page
+from specdec.data.pdfs import LONGEST_EDGE, count_pages, page_text, render_page
 from specdec.data.samples import NO_EXTRAS, Prompt, Sample, file_digest, id_of, with_extras
 from specdec.errors import SpecdecError
 from specdec.storage.images import IMAGE_SUFFIXES, open_image, page_frames
 
 DOCUMENT_SUFFIXES = (".pdf", *IMAGE_SUFFIXES)
+IMAGE_MARK = "{image}"  # where in an instruction the page stands; without it, the page comes first
 
 log = logging.getLogger(__name__)
 
@@ -23,15 +24,24 @@ class PageSample(Sample):
     index: int  # of the PDF's page or the image's frame
     instruction: str
     extras_json: str = NO_EXTRAS
+    edge: int | None = None  # the longest, in pixels, which a PDF's page is given and an image is kept within
 
     def image(self) -> Image:
         try:
-            return render_page(self.path, self.index) if _is_pdf(self.path) else open_image(self.path, self.index)
+            if _is_pdf(self.path):
+                return render_page(self.path, self.index, self.edge or LONGEST_EDGE)
+            image = open_image(self.path, self.index)
         except SpecdecError as error:
             raise SpecdecError(f"{self.name} cannot be rendered: {error}") from None
+        if self.edge is not None:
+            image.thumbnail((self.edge, self.edge), Resampling.LANCZOS, reducing_gap=None)
+        return image
 
     def prompt(self) -> Prompt:
-        content = [{"type": "image", "image": self.image()}, {"type": "text", "text": self.instruction}]
+        before, _, after = self.instruction.rpartition(IMAGE_MARK)
+        content: list[dict[str, object]] = [{"type": "text", "text": before}] if before else []
+        content.append({"type": "image", "image": self.image()})
+        content += [{"type": "text", "text": after}] if after or not before else []
         return with_extras([{"role": "user", "content": content}], self.extras_json)
 
     def hint(self) -> str:
@@ -42,7 +52,9 @@ class PageSample(Sample):
             return ""
 
 
-def read_documents(files: Mapping[str, Path], instruction: str, extras_json: str = NO_EXTRAS) -> list[Sample]:
+def read_documents(
+    files: Mapping[str, Path], instruction: str, extras_json: str = NO_EXTRAS, edge: int | None = None
+) -> list[Sample]:
     """The pages of `files`, which are keyed by name. A file that cannot be read is skipped, unless all are such."""
     samples: list[Sample] = []
     faults: list[str] = []
@@ -59,8 +71,8 @@ def read_documents(files: Mapping[str, Path], instruction: str, extras_json: str
             continue
         absolute = path.absolute()
         for page, index in enumerate(indices, 1):
-            identity, name = id_of([content, page, instruction], extras_json), f"{document}:{page}"
-            source = absolute, index, instruction, extras_json
+            identity = id_of([content, page, instruction, *([edge] if edge else [])], extras_json)
+            name, source = f"{document}:{page}", (absolute, index, instruction, extras_json, edge)
             samples.append(PageSample(identity, name, content, *source, document=document, page=page))
     if len(files) == len(faults) == 1:
         raise SpecdecError(faults[0])

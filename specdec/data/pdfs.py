@@ -60,9 +60,9 @@ def count_pages(path: Path) -> int:
         return len(document)
 
 
-def render_page(path: Path, index: int) -> Image.Image:
+def render_page(path: Path, index: int, edge: int = LONGEST_EDGE) -> Image.Image:
     with _reading(path), closing((document := _open_documents.get(path))[index]) as page:
-        width, height = _pixel_size(*page.get_size())
+        width, height = _pixel_size(page.get_width(), page.get_height(), edge)
         with closing(pdfium.PdfBitmap.new_native(width, height, raw.FPDFBitmap_BGRx, rev_byteorder=True)) as bitmap:
             raw.FPDFBitmap_FillRect(bitmap, 0, 0, width, height, 0xFFFFFFFF)
             # Not page.render(), which takes one scale and rounds up, at times to 2,049.
@@ -90,12 +90,12 @@ def page_text(path: Path, index: int) -> str:
         return " ".join(page.get_textpage().get_text_range().translate(AS_PARSED).split())
 
 
-def _pixel_size(width: float, height: float) -> tuple[int, int]:
+def _pixel_size(width: float, height: float, edge: int) -> tuple[int, int]:
     """The processor wants even edges, and would resample the whole page to get them."""
     if not (0 < width < math.inf and 0 < height < math.inf):
         raise SpecdecError(f"the page measures {width:g} x {height:g} points; check its CropBox and MediaBox.")
-    short = max(2, 2 * round(LONGEST_EDGE / 2 * min(width, height) / max(width, height)))
-    return (LONGEST_EDGE, short) if width >= height else (short, LONGEST_EDGE)
+    short = max(2, 2 * round(edge / 2 * min(width, height) / max(width, height)))
+    return (edge, short) if width >= height else (short, edge)
 
 
 @contextmanager

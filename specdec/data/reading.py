@@ -32,10 +32,11 @@ def read_samples(
     subset: str | None = None,
     split: str | None = None,
     bad_rows: BadRows | None = None,
+    page_edge: int | None = None,
 ) -> list[Sample]:
     """Every sample in a prompt file, a PDF, an image, a folder or a data set, in order.
 
-    Each page is given with `instruction`. `subset` and `split` choose a part of a data set.
+    Each page is given with `instruction`, at `page_edge` pixels. `subset` and `split` choose a part of a data set.
     """
     require(str(path).strip(), "data.path is empty; point it at a prompt file, a PDF, an image or a folder")
     path, columns, bad_rows = Path(path).expanduser(), columns or Columns(), bad_rows or BadRows()
@@ -43,13 +44,13 @@ def read_samples(
     if format_of(path) not in (*PROMPT_SUFFIXES, *DOCUMENT_SUFFIXES) and is_dataset(path, subset, split):
         samples = _read_prompts([(path, path.name, dataset_rows(path, subset, split))], columns, bad_rows)
     else:
-        samples = _read_files(path, instruction, columns, bad_rows)
+        samples = _read_files(path, instruction, columns, bad_rows, page_edge)
     if not samples and not bad_rows.count:
         raise SpecdecError(f"{path} holds no prompts; add some, or point data.path= at another file")
     return samples
 
 
-def _read_files(path: Path, instruction: str, columns: Columns, bad_rows: BadRows) -> list[Sample]:
+def _read_files(path: Path, instruction: str, columns: Columns, bad_rows: BadRows, edge: int | None) -> list[Sample]:
     try:
         require(path.exists(), f"{path} does not exist; point data.path= at a prompt file, a PDF, an image or a folder")
         found = list(_files_under(path, set())) if path.is_dir() else [path]
@@ -70,7 +71,7 @@ def _read_files(path: Path, instruction: str, columns: Columns, bad_rows: BadRow
         log.warning("Reading only the %s in %s; other files: %d, such as %s", kind, path, len(others), others[0])
 
     if documents:
-        return read_documents(documents, instruction, extras_of([], columns.variables))
+        return read_documents(documents, instruction, extras_of([], columns.variables), edge)
     sources = ((file, name, read_rows(file, columns.header_names, bad_rows.skip)) for name, file in chosen.items())
     return _read_prompts(sources, columns, bad_rows)
 

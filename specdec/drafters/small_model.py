@@ -59,7 +59,7 @@ class ModelDrafter(Drafter):
             if not batch.is_prefill and self.sequences is not None:  # not our drafts; the token before as below
                 batch = part_of(batch, (batch.starts - 1).clamp(min=0), batch.width + 1)
                 tokens = self.sequences[batch.slots[:, None], batch.indices.view(-1, batch.width)].flatten()
-            self.read(tokens, replace(batch, positions=batch.indices))
+            self.read(tokens, replace(batch, positions=batch.indices, deepstack=None))
         self.drafted = False
 
     def propose(self, request: DraftInput) -> Proposal:

@@ -147,7 +147,7 @@ class Runner:
     def prefill(self, chunks: Sequence[Chunk], finished: int, mode: Mode) -> Tensor | None:
         """Read pieces of prompts, of which the first `finished` end theirs and get a first token."""
         batch, tokens = self.state.prompt_batch(chunks)
-        embeddings = self.embed_prompts(chunks, tokens)
+        embeddings = self.embed_prompts(chunks, tokens, batch)
         hidden, features = self.decoder(embeddings, batch, self.cache, self.drafter.feature_layers)
         self.drafter.observe(batch, tokens, features)
         self.drafter.commit(batch, batch.offsets.diff())
@@ -177,20 +177,23 @@ class Runner:
         result = self.ops.accept(tokens, picked, slots, state.tokens, state.lengths, state.budgets, state.stops)
         return append_logprobs(result, logits, picked) if mode.logprobs else result
 
-    def embed_prompts(self, chunks: Sequence[Chunk], tokens: Tensor) -> Tensor:
+    def embed_prompts(self, chunks: Sequence[Chunk], tokens: Tensor, batch: Batch) -> Tensor:
         embeddings = self.decoder.embed_tokens(tokens)
         if self.vision is None:
             return embeddings
         if unread := [chunk.request for chunk in chunks if chunk.request.tiles is not None]:
             for request, embedded in zip(unread, self.vision([request.tiles for request in unread]), strict=True):
                 request.tiles, request.image_embeddings = None, embedded
-        offset = 0
+        offset, rows, all_places = 0, [], []
         for request, start, end in chunks:
             if (images := request.image_embeddings) is not None:
                 marker = self.vision.image_token_id
                 places = [at for at, token in enumerate(request.prompt[start:end], offset) if token == marker]
                 places = places[: len(images)]  # a marker past the last image is an ordinary token
-                embeddings[upload(places, tokens.device)] = images[: len(places)]
+                rows.append(images[: len(places)])
+                all_places += places
                 request.image_embeddings = images[len(places) :] if len(places) < len(images) else None
             offset += end - start
+        if all_places:
+            self.vision.place(torch.cat(rows), upload(all_places, tokens.device), embeddings, batch)
         return embeddings

@@ -76,14 +76,16 @@ def transformers_speed(target: Target, prompt: EncodedPrompt, tokens: int = 64) 
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
     target.config.family.prepare_transformers(target.device)
-    loader = AutoModelForImageTextToText if target.config.reads_images else AutoModelForCausalLM
+    family = target.config.image_family
+    with_vision = family is not None and (target.config.reads_images or not family.loads_as_causal_lm)
+    loader = AutoModelForImageTextToText if with_vision else AutoModelForCausalLM
     model: Any
     if target.config.adapter is None:
         # Newer releases would fetch kernels from the hub, and those are remote code.
         folder = target.config.folder
         model = loader.from_pretrained(folder, dtype=target.dtype, use_safetensors=True, use_kernels=False)
     else:
-        model = read_model(target.config, target.dtype, target.config.reads_images)
+        model = read_model(target.config, target.dtype, with_vision)
         model.set_attn_implementation("sdpa")
     model.to(target.device)
     ids = torch.tensor([prompt.token_ids], device=target.device)  # a decode step costs the same without the image

@@ -83,14 +83,20 @@ class Transcripts:
         batch = Batch(slots, slots * 0, edges, width, indices, positions, cells, table, PAGE_SIZE, is_prefill=True)
         attend = PagedAttention(self.decoder.ops, self.cache, batch, self.target.config.rotary(positions))
         scored = np.concatenate([np.arange(end - len(response), end) for (_, response), end in zip(rows, offsets[1:])])
-        return Pass(attend, torch.cat([self.embed(row) for row in rows]), upload(scored, device))
+        return Pass(attend, self.embed(rows, batch), upload(scored, device))
 
-    def embed(self, row: Answered) -> Tensor:
-        tokens, vision = upload(read_tokens(row), self.target.device), self.target.vision
-        embeddings = self.decoder.embed_tokens(tokens)
-        if vision is not None and row[0].tiles is not None:
-            (images,) = vision([row[0].tiles])
-            embeddings[(tokens == vision.image_token_id).nonzero()[: len(images), 0]] = images
+    def embed(self, rows: Sequence[Answered], batch: Batch) -> Tensor:
+        tokens = upload([token for row in rows for token in read_tokens(row)], self.target.device)
+        embeddings, vision = self.decoder.embed_tokens(tokens), self.target.vision
+        if vision is None:
+            return embeddings
+        images, places = [], []
+        for (prompt, _), start in zip(rows, batch.offsets.tolist()):
+            if prompt.tiles is not None:
+                images += vision([prompt.tiles])
+                places.append(start + (tokens[start:] == vision.image_token_id).nonzero()[: len(images[-1]), 0])
+        if images:
+            vision.place(torch.cat(images), torch.cat(places), embeddings, batch)
         return embeddings
 
     def inputs(self) -> list[State]:

@@ -18,7 +18,7 @@ from specdec.targets.config import TargetConfig
 # The model types whose class in that engine hands hidden states to a drafter.
 IN_BOTH = {"llama", "mistral", "ministral3", "phi3", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_text", "gpt_oss"}
 IN_BOTH |= {"deepseek_v2", "deepseek_v3", "laguna", "mellum", "qwen3_5_moe"}
-IN_VLLM, IN_SGLANG = IN_BOTH | {"qwen2"}, IN_BOTH | {"glm4_moe_lite"}
+IN_VLLM, IN_SGLANG = IN_BOTH | {"qwen2", "qwen2_5_vl", "qwen3_vl"}, IN_BOTH | {"glm4_moe_lite"}
 
 
 @dataclass

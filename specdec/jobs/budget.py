@@ -87,8 +87,8 @@ def workload_of(job: TrainingJob, responses: Mapping[str, Response]) -> Workload
     answered = [sample for sample in samples if sample.id in responses]
     is_bound = len(answered) < min(len(samples), PROMPTS_MEASURED)
     lengths = [len(responses[sample.id].token_ids) for sample in spread(answered)]
-    if (family := job.frontend.config.image_family) and job.has_pages:
-        prompt_tokens = float(family.page_tokens)
+    if job.has_pages:
+        prompt_tokens = float(job.page_tokens)
     else:
         prompt_tokens = fmean(job.lengths.longest([sample]) for sample in spread(samples))
     response_tokens = job.params.max_tokens if is_bound else fmean(lengths)

@@ -14,6 +14,7 @@ from specdec.data.encoding import encode_samples
 from specdec.data.lengths import PromptLengths
 from specdec.data.loops import TOKEN_CAP
 from specdec.data.mix import mixed
+from specdec.data.pdfs import LONGEST_EDGE
 from specdec.data.samples import Sample, TextSample, extras_of
 from specdec.data.split import balanced, split_samples
 from specdec.drafters.checkpoint import Checkpoint
@@ -71,7 +72,8 @@ class Job:
         prompt, data = self.settings.prompt, self.settings.data
         if prompt is None:
             stored = {name: source for name, source in self.sources.items() if not source.self_made}
-            return {name: read_source(source, self.frontend, bad_rows) for name, source in stored.items()}
+            edge = self.settings.target.page_edge
+            return {name: read_source(source, self.frontend, bad_rows, edge) for name, source in stored.items()}
         require(data.path is None, "Give prompt= or data.path=, not both. Pages take theirs from data.instruction=.")
         require(not (data.self_made or data.mix), "Give prompt= without data=self or data.mix.")
         extras = extras_of([], data.chat_template_kwargs)
@@ -127,10 +129,15 @@ class Job:
         engine = self.settings.engine
         if engine.max_len:
             return engine
-        family = self.frontend.config.image_family
-        # Prompts with images are not encoded ahead, so their length is not known.
-        longest = family.page_tokens if family and self.has_pages else self.lengths.longest(samples)
+        longest = self.page_tokens if self.has_pages else self.lengths.longest(samples)
         return replace(engine, max_len=min(self.context_limit, longest + self.params.max_tokens))
+
+    @property
+    def page_tokens(self) -> int:
+        """Room for a page's prompt. Those are not encoded ahead, so their length is not known."""
+        family = self.frontend.config.image_family
+        assert family is not None
+        return family.page_tokens(self.frontend.processor, self.settings.target.page_edge or LONGEST_EDGE)
 
     @cached_property
     def engine(self) -> EngineSettings:

@@ -18,6 +18,7 @@ from specdec.storage.hub import fingerprint
 MODEL_FILES = ("*config.json", "tokenizer.*", "chat_template.*", "draft_vocabulary.json")
 # The prompts that these keys choose are known by their fingerprint.
 NO_PART_OF_OUTPUTS = ("path", "workers", "mix", "self_made", "self_prompts", "self_seed", "self_file", "topics")
+NO_PART_OF_TARGET = ("path", "backend", "instruction", "page_edge")  # the last two are in the pages' ids
 PROVENANCE_FILE = "training.json"
 FORMAT_VERSION = 1
 
@@ -54,7 +55,7 @@ def sampling_settings(job: Job) -> dict[str, Any]:
 def output_settings(job: Job, samples: Sequence[Sample]) -> dict[str, Any]:
     """All that the target's responses depend on. The drafter and the batch size are not among it."""
     settings, config = job.settings, job.frontend.config
-    target = {key: value for key, value in asdict(settings.target).items() if key not in ("path", "backend")}
+    target = {key: value for key, value in asdict(settings.target).items() if key not in NO_PART_OF_TARGET}
     return {
         "target_fingerprint": model_fingerprint(settings.target.path, config.folder, config.adapter),
         "target": target | {"dtype": str(job.decoding_dtype).removeprefix("torch.")},

@@ -103,7 +103,7 @@ class Settings:
     def without_text(self) -> dict[str, Any]:
         """As wandb may have them."""
         keys = asdict(self)
-        del keys["prompt"], keys["data"]["instruction"], keys["data"]["template"]
+        del keys["prompt"], keys["target"]["instruction"], keys["data"]["instruction"], keys["data"]["template"]
         for source in filter(None, keys["data"]["mix"].values()):
             source.pop("template", None)
         return keys

@@ -17,7 +17,9 @@ from specdec.targets.frontend import Frontend
 TEXT_KEYS = ("path", "subset", "split", "prompt_column", "response_column", "template")
 
 
-def read_source(data: DataSettings, frontend: Frontend, bad_rows: BadRows) -> list[Sample]:
+def read_source(
+    data: DataSettings, frontend: Frontend, bad_rows: BadRows, page_edge: int | None = None
+) -> list[Sample]:
     """Those of a file, a folder or a data set."""
     columns = Columns(data.prompt_column, data.response_column, data.template, data.chat_template_kwargs)
     if (template := frontend.template) is not None:
@@ -25,7 +27,8 @@ def read_source(data: DataSettings, frontend: Frontend, bad_rows: BadRows) -> li
         if len(template.sources) > 1:  # these choose among the templates
             names |= {"tools", "chat_template"}
         columns = replace(columns, takes_parts=template.takes_parts, reads=names.__contains__)
-    return read_samples(data.path or DEFAULT_PROMPTS, data.instruction, columns, data.subset, data.split, bad_rows)
+    path = data.path or DEFAULT_PROMPTS
+    return read_samples(path, data.instruction, columns, data.subset, data.split, bad_rows, page_edge)
 
 
 def presets() -> list[str]:

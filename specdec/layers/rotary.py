@@ -1,3 +1,6 @@
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
@@ -35,18 +38,30 @@ class Rotary:
 
 
 class MultimodalRotary(Rotary):
-    """Interleaved M-RoPE over the first part of each head: the frequencies take turns at time, height and width."""
+    """M-RoPE: each frequency follows a token's time, height or width. `mrope_section` says how many follow each.
 
-    def __init__(self, config: PreTrainedConfig, head_dim: int) -> None:
+    They lie in three sections in that order, or if `interleaved` they take turns.
+    """
+
+    def __init__(
+        self, config: PreTrainedConfig, head_dim: int, default_sections: Sequence[int], interleaved: bool
+    ) -> None:
         super().__init__(config, int(head_dim * config.rope_parameters.get("partial_rotary_factor", 1.0)))
-        self.sections = config.rope_parameters.get("mrope_section", [11, 11, 10])  # transformers' default
+        sections, count = config.rope_parameters.get("mrope_section", default_sections), len(self.frequencies)
+        require(
+            len(sections) == 3 and (interleaved or sum(sections) == count),
+            f"The target's mrope_section is {list(sections)}: give three sizes that add up to {count}.",
+        )
+        if interleaved:
+            self.height, self.width = (slice(axis, 3 * sections[axis], 3) for axis in (1, 2))
+        else:
+            self.height, self.width = (slice(*ends) for ends in pairwise(accumulate(sections)))
 
     def __call__(self, positions: Tensor, ops: Ops | None = None) -> Tensor:
         """Positions are [3, N], or [N] where the three agree, as they do for text."""
         if positions.ndim == 1:
             return super().__call__(positions, ops)
         rotations = super().__call__(positions.flatten(), ops).view(3, positions.shape[1], 2, -1)
-        for axis in (1, 2):
-            channels = slice(axis, 3 * self.sections[axis], 3)
+        for axis, channels in ((1, self.height), (2, self.width)):
             rotations[0, ..., channels] = rotations[axis, ..., channels]
         return rotations[0].flatten(1)

@@ -28,6 +28,8 @@ class Batch:
     # [R, T] where the rows are trees, with bit s of [r, t] set where s is t or an ancestor of t, which comes before it.
     # A node's index then follows from its depth, and its cell from its place in the row.
     ancestors: Tensor | None = None
+    # Of a prompt's image tokens under DeepStack: their places [n] among the N, and what early layers add [n, levels, H]
+    deepstack: tuple[Tensor, Tensor] | None = None
 
     @cached_property
     def history(self) -> Tensor:

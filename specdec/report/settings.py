@@ -7,7 +7,8 @@ from typing import Any
 
 from specdec.report.runs import Run
 
-DERIVED = ("fingerprint", "target_files", "engine.max_len")  # they follow from what the user chose
+# They follow from what the user chose, or another key repeats them.
+DERIVED = ("fingerprint", "target_files", "engine.max_len", "target.instruction")
 
 
 @dataclass

@@ -71,7 +71,6 @@ class ImageFamily(ABC):
     """A vision tower in front of a language model, whose family is that of the `text_config`."""
 
     tower: type[VisionTower]
-    page_tokens: int  # room for a prompt with one page
     processor_is_optional = False  # whether a checkpoint without its files serves for text
     loads_as_causal_lm = False  # whether transformers loads the language model alone, so an adapter may be for that
 
@@ -82,3 +81,7 @@ class ImageFamily(ABC):
     @abstractmethod
     def lay_out_images(self, processor: Any, text: str, images: Sequence[Image]) -> tuple[str, Tiles]:
         """The text with each image's marker expanded to its tokens, and the tiles that the tower reads."""
+
+    @abstractmethod
+    def page_tokens(self, processor: Any, edge: int) -> int:
+        """Room for a prompt with one page, which has up to `edge` pixels a side."""

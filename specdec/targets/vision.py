@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from specdec.layers.fusion import load_weights
+from specdec.ops.batch import Batch
 from specdec.targets.config import TargetConfig
 from specdec.targets.frontend import Frontend
 
 
 class VisionTower(nn.Module, ABC):
-    """Called with a list of requests' tiles, it gives each request's image tokens' embeddings [tokens, H]."""
+    """Called with a list of requests' tiles, it gives each request a row for each image token, for `place`."""
 
     def __init__(
         self, frontend: Frontend, tensors: dict[str, Tensor], device: torch.device, dtype: torch.dtype
@@ -33,6 +34,10 @@ class VisionTower(nn.Module, ABC):
     @abstractmethod
     def build(self, config: TargetConfig) -> None:
         """Add the modules, under the names that the checkpoint has for them."""
+
+    def place(self, rows: Tensor, places: Tensor, embeddings: Tensor, batch: Batch) -> None:
+        """Puts all of a batch's rows [n, H] at `places` [n] among its embeddings [N, H]."""
+        embeddings[places] = rows
 
     def normalize(self, tiles: Tensor) -> Tensor:
         """Tiles travel as bytes, a quarter of the size, and are scaled here as the processor would have."""

@@ -5,7 +5,18 @@ from pathlib import Path
 from transformers import PreTrainedConfig
 
 from specdec.errors import require
-from specdec.targets.families import generic, idefics3, llama, qwen2, qwen3, qwen3_5, qwen3_5_moe, qwen3_moe
+from specdec.targets.families import (
+    generic,
+    idefics3,
+    llama,
+    qwen2,
+    qwen2_5_vl,
+    qwen3,
+    qwen3_5,
+    qwen3_5_moe,
+    qwen3_moe,
+    qwen3_vl,
+)
 from specdec.targets.family import Family, ImageFamily
 
 FAMILIES: dict[str, Family | ImageFamily] = {
@@ -17,6 +28,10 @@ FAMILIES: dict[str, Family | ImageFamily] = {
     "qwen3_5": qwen3_5.Qwen35(),
     "qwen3_5_moe_text": qwen3_5_moe.Qwen35MoeText(),
     "qwen3_5_moe": qwen3_5.Qwen35(),
+    "qwen2_5_vl_text": qwen2_5_vl.Qwen25VLText(),
+    "qwen2_5_vl": qwen2_5_vl.Qwen25VL(),
+    "qwen3_vl_text": qwen3_vl.Qwen3VLText(),
+    "qwen3_vl": qwen3_vl.Qwen3VL(),
     "idefics3": idefics3.Idefics3(),
     "smolvlm": idefics3.Idefics3(),
 }

@@ -65,7 +65,6 @@ class Idefics3Tower(VisionTower):
 
 class Idefics3(ImageFamily):
     tower = Idefics3Tower
-    page_tokens = 2048  # a page takes about 1,150
 
     def load_processor(self, config: TargetConfig, tokenizer: Any) -> Any:
         """The Idefics3 processor, which also lays out SmolVLM's still images, with Pillow's resampling.
@@ -88,6 +87,9 @@ class Idefics3(ImageFamily):
         first, *rest = text.split(processor.image_token)
         text = first + "".join(processor.replace_image_token(grids, index) + part for index, part in enumerate(rest))
         return text, torch.from_numpy(tiles[0] if len(tiles) == 1 else np.concatenate(tiles))
+
+    def page_tokens(self, processor: Any, edge: int) -> int:
+        return 2048  # the processor scales every page to one size, which takes about 1,150
 
 
 def _cut(image: Image.Image, options: Any) -> tuple[np.ndarray, int, int]:
