@@ -67,9 +67,8 @@ class ParseJob(Job):
 
     def __init__(self, settings: ParseSettings, files: dict[str, Path], ranges: list[range]) -> None:
         data, (suffix, _) = settings.data, FORMATS[settings.format]
-        read = partial(
-            read_documents, instruction=data.instruction, extras_json=extras_of([], data.chat_template_kwargs)
-        )
+        extras, edge = extras_of([], data.chat_template_kwargs), settings.target.page_edge
+        read = partial(read_documents, instruction=data.instruction, extras_json=extras, edge=edge)
         readable = read_each(files, read, ranges, suffix)
         first_pages = [document.pages[0] for document in readable]
         kept = {page.group for page in select_samples(first_pages, (), data.excluded_documents)}
@@ -84,6 +83,7 @@ class ParseJob(Job):
         """Not the documents, so that a folder may grow: a page is known by its file's content."""
         own, of_outputs = self.settings, output_settings(self, [])
         del of_outputs["data_fingerprint"]
+        of_outputs["target"]["page_edge"] = own.target.page_edge
         prompt = {"instruction": own.data.instruction, "chat_template_kwargs": own.data.chat_template_kwargs}
         return of_outputs | {"data": prompt, "retries": own.retries, "min_f1": own.min_f1}
 

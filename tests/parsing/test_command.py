@@ -124,6 +124,14 @@ def test_doctags_become_markdown_and_markdown_stays(run, engine):
     assert blocks[5:] == ["# A_title", "With *stress* and <b>HTML</b>.\n"]
 
 
+def test_pages_have_the_targets_size(run, engine, monkeypatch):
+    write_pdf("a.pdf", ["one"], size=(20, 10))
+    sizes = []
+    monkeypatch.setattr("specdec.targets.frontend.open_image", lambda image: sizes.append(image.size) or image)
+    assert run("a.pdf", "target=olmocr")[0] == 0 and sizes == [(1288, 644)]
+    assert "target.page_edge=1288, not 100" in run("a.pdf", "target=olmocr", "target.page_edge=100")[1]
+
+
 def test_a_page_that_fails_is_tried_again_marked_and_counted(run, engine):
     names = ["Good", "Retried", "Halved", "Stuck", "Invented", "Garbled"]
     write_pdf("a.pdf", [f"{name} {PROSE}" + ("\n# a_b <c>" if name == "Stuck" else "") for name in names])
