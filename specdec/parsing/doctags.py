@@ -3,7 +3,7 @@
 import re
 
 from docling_core.types.doc.doctags import DocTagsDocument
-from docling_core.types.doc.document import DoclingDocument
+from docling_core.types.doc.document import DoclingDocument, GraphCell, TableCell, TextItem
 from docling_core.types.doc.tokens import DocumentToken
 from PIL import Image
 
@@ -12,7 +12,7 @@ from specdec.parsing.views import WHOLE_PAGE, Region
 
 GRID = 500  # DocTags give coordinates in this many parts of the page's width and height
 SMALLEST_BOX = 2  # docling-core fails on a picture without an area
-BOX = re.compile(r"<loc_(\d{1,4})>" * 4)
+BOX = re.compile(r"<loc_(\d{1,9})>" * 4)
 KNOWN_TAGS = frozenset(DocumentToken.get_special_tokens())
 NUMBERED_TAG = re.compile(r"</?(loc|key|value|link|section_header_level)_\d+>|<_[^<>]+_>")
 LESS_THAN = "\U0010fffd"  # a private character, which stands in for a < of the page's own
@@ -52,25 +52,29 @@ def read_doctags(text: str) -> DoclingDocument:
     document.pages[1].image = None
     for picture in document.pictures:
         picture.image = None
-    if LESS_THAN in tags:
-        return DoclingDocument.model_validate_json(document.model_dump_json().replace(LESS_THAN, "<"))
+    for piece in pieces_of(document):
+        piece.text = piece.text.replace(LESS_THAN, "<")
+        if not isinstance(piece, TableCell):
+            piece.orig = piece.orig.replace(LESS_THAN, "<")
     return document
 
 
 def plain_text(text: str) -> str:
     """All that a page's DocTags give to the document, headers and footers included. Other text is left as it is."""
-    if not is_doctags(text):
-        return text
-    document = read_doctags(text)
-    pieces = [item.text for item in document.texts]
-    pieces += [cell.text for table in document.tables for cell in table.data.table_cells]
-    pieces += [cell.text for item in document.key_value_items for cell in item.graph.cells]
-    return "\n".join(pieces)
+    return "\n".join(piece.text for piece in pieces_of(read_doctags(text))) if is_doctags(text) else text
+
+
+def pieces_of(document: DoclingDocument) -> list[TextItem | TableCell | GraphCell]:
+    """Everything that has a text."""
+    charts = [picture.meta.tabular_chart for picture in document.pictures if picture.meta]
+    tables = [table.data for table in document.tables] + [chart.chart_data for chart in charts if chart]
+    cells = [cell for table in tables for cell in table.table_cells]
+    return [*document.texts, *cells, *(cell for item in document.key_value_items for cell in item.graph.cells)]
 
 
 def closed(text: str) -> str:
     """With the end tags that a text which breaks off lacks. docling-core drops an open element's text."""
-    text = re.sub(r"</?\w*$", "", text)
+    text = re.sub(r"</?\w*$", "", text).removesuffix("<fcel>")  # half a tag, and a cell without its text
     opened = dict.fromkeys(reversed(re.findall(r"<(\w+)>(?=<loc_|<list_item>)", text)))
     return text + "".join(f"</{tag}>" for tag in opened if text.rfind(f"<{tag}>") > text.rfind(f"</{tag}>"))
 
@@ -81,7 +85,7 @@ def keeping_text(match: re.Match[str]) -> str:
 
 
 def with_area(box: re.Match[str]) -> str:
-    left, top, right, bottom = map(int, box.groups())
+    left, top, right, bottom = (min(int(at), GRID) for at in box.groups())
     return locations(left, top, max(right, left + SMALLEST_BOX), max(bottom, top + SMALLEST_BOX))
 
 
