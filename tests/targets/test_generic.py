@@ -224,6 +224,14 @@ def test_a_new_drafter_starts_from_the_true_gain_of_the_last_norm(tmp_path):
         torch.testing.assert_close(gain, stored + offset, atol=1e-4, rtol=0)
 
 
+def test_a_hybrids_class_with_attention_in_every_layer_is_decoded(tmp_path):
+    granite_4 = {"layer_types": ["full_attention"] * 3, "num_local_experts": 0, "mamba_n_heads": 4, "head_dim": 8}
+    target = load_target(save_target(tmp_path, "granitemoehybrid", pad_token_id=None, **granite_4), "cpu")
+    [output] = engine_of(target).generate(PROMPTS[:1], SamplingParams(max_tokens=12))
+    model, tokens = AutoModelForCausalLM.from_pretrained(tmp_path), torch.tensor([PROMPTS[0] + output.token_ids[:-1]])
+    assert output.token_ids == model(tokens, use_cache=False).logits[0, -12:].argmax(dim=-1).tolist()
+
+
 def test_leaving_the_fast_path_is_logged(tmp_path, logged):
     assert load_target(save_target(tmp_path / "usual"), "cpu").decoder.graph_safe
     assert "transformers' layers" not in logged.text
@@ -236,6 +244,7 @@ def test_leaving_the_fast_path_is_logged(tmp_path, logged):
     [
         ("mamba", "'mamba' model"),
         ("qwen3_next", "linear_attention layers"),
+        ("granitemoehybrid", "linear_attention layers"),
         ("recurrent_gemma", "cannot be rolled back|linear_attention layers"),
         ("llama4_text", "chunked_attention layers"),
         ("t5", "not supported"),

@@ -57,7 +57,8 @@ def refuse_by_name(name: str | Path, source: PreTrainedConfig) -> None:
     others = sorted(set(getattr(text, "layer_types", None) or ()) - ATTENTION_KINDS)
     require(not others, f"{it}, whose {' and '.join(others)} layers are not supported: {fix}")
     model = MODEL_FOR_CAUSAL_LM_MAPPING[type(source)]
-    stateful = getattr(model, "_is_stateful", False)  # later releases tell by the layer types
+    # Layer types say more than the class: Granite 4 has one class for its hybrids and its plain transformers.
+    stateful = getattr(model, "_is_stateful", False) and not getattr(text, "layer_types", None)
     require(not stateful, f"{it}, whose recurrent state cannot be rolled back after a refused draft: {fix}")
     for key in LONG_RANGE_KEYS:
         require(not getattr(text, key, None), f"{it}, whose {key} is not supported: use another model.")
