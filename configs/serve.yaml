@@ -5,7 +5,7 @@ defaults:
   - engine: default
   - _self_
 
-out: .  # the server writes nothing
+out: .  # the server writes nothing here
 device: auto  # auto, cpu, cuda or cuda:N
 
 engine:
@@ -18,6 +18,7 @@ server:
   port: 8000  # 0: any free port
   api_key: ${oc.env:SPECDEC_API_KEY,null}  # null: none is asked for
   model_name: ${target.path}  # what clients give as `model`
+  record: null  # a .jsonl file that gains each request and its response, for data.path= to train on; null: none
   max_body_bytes: 33554432
   max_images: 16  # in a request
   max_pixels: 40000000  # in a request's images together; A4 at 600 dpi has 35 million

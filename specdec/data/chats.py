@@ -76,17 +76,17 @@ def read_tools(value: object, name: str, messages: list[Message], is_sharegpt: b
     if is_sharegpt and messages[0]["role"] == "system" and "<tools>" in messages[0]["content"]:
         return []  # Hermes lists them in both places
     tools = (_as_functions if is_sharegpt or name == "functions" else _objects)(value, f"'{name}'")
-    return _without_nulls(tools)
+    return without_nulls(tools)
 
 
-def _without_nulls(schema: Any) -> Any:
+def without_nulls(schema: Any) -> Any:
     """A data set that is saved as JSON gives each tool the keys of all the others, as nulls."""
     if isinstance(schema, list):
-        return [_without_nulls(item) for item in schema]
+        return [without_nulls(item) for item in schema]
     if not isinstance(schema, dict):
         return schema
     kept = {key: item for key, item in schema.items() if item is not None or key in NULL_IS_A_VALUE}
-    return {key: item if key in NULL_IS_A_VALUE else _without_nulls(item) for key, item in kept.items()}
+    return {key: item if key in NULL_IS_A_VALUE else without_nulls(item) for key, item in kept.items()}
 
 
 def _message(role: str, fields: dict[str, Any]) -> Message:

@@ -14,6 +14,7 @@ from specdec.data.chats import in_parts
 from specdec.data.columns import Columns
 from specdec.data.documents import DOCUMENT_SUFFIXES, read_documents
 from specdec.data.prompt_files import DECOMPRESS, PROMPT_SUFFIXES, Rows, format_of, read_rows
+from specdec.data.rows import reject_newer_record
 from specdec.data.samples import Sample, TextSample, extras_of, file_digest, group_of
 from specdec.data.unused_fields import UnusedFields
 from specdec.errors import SpecdecError, require
@@ -103,6 +104,7 @@ def _read_prompts(sources: Iterable[tuple[Path, str, Rows]], columns: Columns, b
 def _sample(row: object, name: str, where: str, folder: Path, columns: Columns, unused: UnusedFields) -> Sample:
     if isinstance(row, SpecdecError):
         raise row
+    reject_newer_record(row)
     prompt = columns.prompt_of(row)
     turns, content = _anchor_images(prompt.turns, folder)
     bare = content if columns.template is None else _anchor_images(columns.bare.prompt_of(row).turns, folder)[1]

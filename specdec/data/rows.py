@@ -22,6 +22,7 @@ CHAT_AS_TEXT = re.compile(
     r"""(?=.*?["'](role|from)["']\s*:\s*["'](user|human)["'])(?=.*?["'](content|value)["']\s*:)\[\s*\{.*\}\s*\]""",
     re.DOTALL,
 )
+RECORD_FIELD, RECORD_VERSION = "specdec_record", 1  # in each row that the server records
 SCHEMA_KEY = re.compile(r"""["'](name|type|function)["']\s*:""")
 
 
@@ -58,6 +59,13 @@ def prompt_from_row(row: object) -> RowPrompt:
         tools = read_tools(fields[source], source, turns, is_sharegpt=name == "conversations")
         used.add(source)
     return RowPrompt(turns, tools, _variables(fields), used)
+
+
+def reject_newer_record(row: object) -> None:
+    if isinstance(row, dict) and isinstance(version := row.get(RECORD_FIELD), int) and version > RECORD_VERSION:
+        raise SpecdecError(
+            f"the record has version {version}, and this specdec reads up to {RECORD_VERSION}; upgrade it"
+        )
 
 
 def reject_repeated_fields(keys: Iterable[str], also: tuple[str, ...] = ()) -> None:

@@ -19,8 +19,9 @@ class TextStream:
         stops: Sequence[str],
         prompt: EncodedPrompt | None = None,
         skip_special_tokens: bool = True,
+        kept: frozenset[int] = frozenset(),  # special tokens that are printed all the same
     ) -> None:
-        self.frontend, self.stops, self.hidden = frontend, stops, frontend.hidden_tokens(skip_special_tokens)
+        self.frontend, self.stops, self.hidden = frontend, stops, frontend.hidden_tokens(skip_special_tokens) - kept
         self.settled = ""  # text that no later token can change
         self.pending = ""  # the text after it, which a later token may still change
         self.pending_ids: list[int] = []

@@ -25,6 +25,7 @@ from specdec.server.faults import ApiError
 from specdec.server.intake import Intake
 from specdec.server.link import EngineLink, start_engine
 from specdec.server.preparation import Preparation
+from specdec.server.record import Record
 from specdec.server.replies import ChatReply, Spelling, TextReply
 from specdec.server.room import Room
 from specdec.server.schema import ChatBody, TextBody
@@ -37,7 +38,7 @@ KEEP_ALIVE_SECONDS = 75  # longer than clients keep theirs, so that none sends o
 LARGEST_BODIES = 16  # that there is room for at once
 
 
-def build_app(frontend: Frontend, link: EngineLink, settings: ServerSettings) -> ASGIApp:
+def build_app(frontend: Frontend, link: EngineLink, settings: ServerSettings, record: Record | None = None) -> ASGIApp:
     places = link.capacity.slots + settings.max_queue
     intake = Intake(frontend, settings, link.capacity.context, places)
     shared = link, Room(places, LARGEST_BODIES * settings.max_body_bytes), Preparation(intake), Spelling(frontend)
@@ -45,8 +46,8 @@ def build_app(frontend: Frontend, link: EngineLink, settings: ServerSettings) ->
     card["max_model_len"] = link.capacity.context
     app = FastAPI(openapi_url=None)
     app.router.routes += [
-        Route("/v1/chat/completions", Completions(*shared, ChatBody, ChatReply), methods=["POST"]),
-        Route("/v1/completions", Completions(*shared, TextBody, TextReply), methods=["POST"]),
+        Route("/v1/chat/completions", Completions(*shared, record, ChatBody, ChatReply), methods=["POST"]),
+        Route("/v1/completions", Completions(*shared, record, TextBody, TextReply), methods=["POST"]),
     ]
 
     @app.get("/v1/models")
@@ -116,12 +117,15 @@ async def serve_on(listener: socket.socket, frontend: Frontend, keys: dict[str, 
     host, port = listener.getsockname()[:2]
     if settings.api_key is None and not ip_address(host).is_loopback:
         log.warning("Anyone who can reach %s can use this server: set SPECDEC_API_KEY to require a key.", host)
+    record = None if settings.record is None else Record(settings.record)
+    if record:
+        log.info("Recording every request and its response in %s", record.path)
     log.info("Loading %s", frontend.config.name)
     async with start_engine(keys) as link:
         # Lanes limit the threads at work. A smaller pool would queue small requests behind large ones.
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(link.capacity.slots + settings.max_queue))
         config = uvicorn.Config(
-            build_app(frontend, link, settings),
+            build_app(frontend, link, settings, record),
             http="h11",  # it bounds the size of headers
             ws="none",
             lifespan="off",

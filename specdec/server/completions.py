@@ -19,6 +19,7 @@ from specdec.server.choice import Choice
 from specdec.server.faults import ApiError
 from specdec.server.link import EngineLink
 from specdec.server.preparation import Preparation
+from specdec.server.record import Record
 from specdec.server.replies import Reply, Spelling, encoded, event
 from specdec.server.room import Room
 from specdec.server.schema import Body
@@ -44,6 +45,7 @@ class Completions:
     room: Room
     preparation: Preparation
     spelling: Spelling
+    record: Record | None
     body_kind: type[Body]
     reply_kind: type[Reply]
 
@@ -94,6 +96,7 @@ class Completions:
             if not body.stream:
                 while await more():
                     pass
+                await self.keep(reply)
                 await delivery.write(reply.whole(), last=True)
                 return 200
 
@@ -101,6 +104,7 @@ class Completions:
             try:
                 while await more():  # a client that reads slowly just gets larger chunks
                     await delivery.write(reply.new_chunks())
+                await self.keep(reply)
                 await delivery.write(chain(reply.new_chunks(), [reply.closing()]), last=True)
                 return 200
             except ClientDisconnect:
@@ -109,6 +113,11 @@ class Completions:
                 fault = as_api_error(error)
                 await delivery.write([event(fault.body())], last=True)
                 return fault.status
+
+    async def keep(self, reply: Reply) -> None:
+        """Before the reply ends, so that what a client has is in the record."""
+        if self.record is not None:
+            await asyncio.to_thread(self.record.add, reply, self.preparation.intake.escape.within)
 
 
 class Delivery:

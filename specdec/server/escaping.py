@@ -1,6 +1,7 @@
 """Keeps what a client writes in a chat from becoming the template's control tokens."""
 
 import re
+from typing import Any
 
 from tokenizers import normalizers
 
@@ -38,6 +39,14 @@ class Escaper:
 
     def __call__(self, text: str) -> str:
         return self.pattern.sub(self.broken, text)
+
+    def within(self, value: Any) -> Any:
+        """Of every string in a JSON value."""
+        if isinstance(value, dict):
+            return {self(key): self.within(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.within(item) for item in value]
+        return self(value) if isinstance(value, str) else value
 
     def broken(self, found: re.Match[str]) -> str:
         token = found[0]

@@ -1,9 +1,10 @@
 """From a request's bytes to what the engine is asked. All of a client's input is checked here, off the event loop."""
 
 import inspect
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from PIL.Image import Image
@@ -13,6 +14,7 @@ from specdec.errors import SpecdecError, require
 from specdec.sampling.params import SamplingParams
 from specdec.server.escaping import BREAK, Escaper
 from specdec.server.faults import ApiError
+from specdec.server.parsing import Plan, ResponseFormat
 from specdec.server.schema import MOST_CHOICES, Body, ChatBody, Message, TextBody
 from specdec.server.settings import ServerSettings
 from specdec.targets.frontend import EncodedPrompt, Frontend
@@ -22,6 +24,9 @@ CONTROLS = {"temperature", "top_k", "min_p", "repetition_penalty", "frequency_pe
 CONTROLS |= {"seed", "stop_token_ids", "ignore_eos", "skip_special_tokens"}
 SMALLEST_TOP_P = 1e-30  # OpenAI takes 0, which leaves the likeliest token
 TOO_LONG = "context_length_exceeded"
+# What Docling's presets for vLLM and Ollama ask for. A model that writes DocTags answers to these too, so that a
+# copy, a fine-tune or a quantized one needs no change in Docling but the URL.
+DOCLING_NAMES = ("ibm-granite/granite-docling-258M", "ibm/granite-docling:258m")
 
 
 @dataclass
@@ -31,6 +36,8 @@ class Order:
     params: list[list[SamplingParams]]  # by prompt, then by choice
     streams: list[TextStream]  # by prompt, for each of its choices to copy
     logprobs: int | None  # how many alternatives
+    plan: Plan | None = None  # for a chat whose reply may hold reasoning or tool calls
+    variables: dict[str, object] = field(default_factory=dict)  # those that the chat template was given
 
 
 class Intake:
@@ -40,7 +47,10 @@ class Intake:
         tokenizer = frontend.tokenizer
         self.template = str(tokenizer.chat_template or "")
         self.escape = Escaper(frontend, self.template)
-        self.most_characters = context * max(map(len, tokenizer.get_vocab()))
+        self.format = ResponseFormat(frontend, self.template)
+        vocabulary = tokenizer.get_vocab()
+        self.most_characters = context * max(map(len, vocabulary))
+        self.names = (None, settings.model_name, *(DOCLING_NAMES if "<doctag>" in vocabulary else ()))
         # These would be read by transformers, or hide what it gives the template. One of them is the template's code.
         self.reserved = {"self", "messages", "conversations", *tokenizer.special_tokens_map}
         self.reserved.update(inspect.signature(tokenizer.apply_chat_template).parameters)
@@ -65,7 +75,12 @@ class Intake:
         with blaming("chat_template_kwargs"):
             variables = self.variables(body.chat_template_kwargs)
         texts = [part.text for message in body.messages for part in message.content]
-        texts += [text for message in body.messages for text in (message.name, message.reasoning_content)]
+        for message in body.messages:
+            texts += [message.name, message.reasoning_content, message.tool_call_id]
+            for call in message.tool_calls or ():
+                texts += [call.id, call.function.name, call.function.arguments]
+        texts += [json.dumps(tool, ensure_ascii=False) for tool in body.offered_tools]
+        self.check_tools(body)
         self.check_characters(sum(len(text) for text in [*texts, *variables.values()] if isinstance(text, str)))
         urls, most = body.image_urls, self.settings.max_images
         with blaming("messages"):
@@ -76,6 +91,20 @@ class Intake:
                 "An image must be a data URL, such as data:image/png;base64,...: no URL is fetched and no path opened.",
             )
 
+    def check_tools(self, body: ChatBody) -> None:
+        """A template leaves out what it does not know, without a word."""
+        name, offered = self.settings.model_name, body.offered_tools
+        with blaming("tools"):
+            require("tools" in self.template or not offered, f"The chat template of {name} takes no tools: send none.")
+            require(
+                self.format.has_calls or not offered,
+                f"The tool calls of {name} cannot be read: send no tools, or give its tokenizer a response_template.",
+            )
+        with blaming("messages"):
+            has_turns = any(message.tool_calls or message.role == "tool" for message in body.messages)
+            fault = f"The chat template of {name} takes no tool calls or results: send them as text."
+            require("tool_calls" in self.template or not has_turns, fault)
+
     def encode(self, body: Body, images: Iterator[Image]) -> Order:
         if isinstance(body, ChatBody):
             return self.chat(body, images)
@@ -85,14 +114,16 @@ class Intake:
     def chat(self, body: ChatBody, images: Iterator[Image]) -> Order:
         with blaming("messages"):
             variables = self.variables(body.chat_template_kwargs)
-            escaped = {name: self.escape(v) if isinstance(v, str) else v for name, v in variables.items()}
+            tools, escaped = self.escape.within([body.offered_tools, variables])
             messages = [self.for_template(message, images) for message in body.messages]
-            prompt = self.frontend.encode(Chat(messages, variables=escaped))
+            prompt = self.frontend.encode(Chat(messages, tools or None, escaped))
         if body.prediction is not None:
             expected = "".join(part.text for part in body.prediction.content)
             prompt.hint = self.frontend.encode_hint(expected[: self.most_characters])[: self.context]
         max_tokens = body.max_completion_tokens or body.max_tokens
-        return self.order(body, [prompt], max_tokens, body.top_logprobs if body.logprobs else None, "messages")
+        plan = self.format.plan(prompt, body.offered_tools, body.parallel_tool_calls, body.separate_reasoning)
+        order = self.order(body, [prompt], max_tokens, body.top_logprobs if body.logprobs else None, "messages", plan)
+        return replace(order, variables=variables)
 
     def text(self, body: TextBody) -> Order:
         prompts = []
@@ -104,7 +135,7 @@ class Intake:
         return self.order(body, prompts, body.max_tokens, body.logprobs, "prompt")
 
     def check_model(self, name: str | None) -> None:
-        if name not in (None, self.settings.model_name):
+        if name not in self.names:
             message = f"The model {name!r:.200} is not served here: ask for {self.settings.model_name!r}."
             raise ApiError(404, message, "model", "model_not_found")
 
@@ -122,14 +153,21 @@ class Intake:
         return min(max_tokens or room, room)
 
     def order(
-        self, body: Body, prompts: list[EncodedPrompt], max_tokens: int | None, logprobs: int | None, param: str
+        self,
+        body: Body,
+        prompts: list[EncodedPrompt],
+        max_tokens: int | None,
+        logprobs: int | None,
+        param: str,
+        plan: Plan | None = None,
     ) -> Order:
         # Stop strings are found by the streams here, so the engine gets none, not even the checkpoint's own.
         shared = SamplingParams(top_p=max(body.top_p, SMALLEST_TOP_P), stop=[], **body.model_dump(include=CONTROLS))
         sized = [replace(shared, max_tokens=self.max_tokens_for(prompt, max_tokens, param)) for prompt in prompts]
         params = [[first.for_request(index) for index in range(body.n)] for first in sized]
-        streams = [TextStream(self.frontend, body.stop, prompt, body.skip_special_tokens) for prompt in prompts]
-        return Order(body, prompts, params, streams, logprobs)
+        kept = plan.printed if plan else frozenset()
+        streams = [TextStream(self.frontend, body.stop, prompt, body.skip_special_tokens, kept) for prompt in prompts]
+        return Order(body, prompts, params, streams, logprobs, plan)
 
     def variables(self, given: dict[str, Any]) -> dict[str, object]:
         for name, value in given.items():
@@ -148,9 +186,10 @@ class Intake:
             else:  # a template may join two texts, each with half of a control token
                 joint = BREAK if parts and "text" in parts[-1] and joins else ""
                 parts.append({"type": "text", "text": joint + self.escape(part.text)})
-        others = message.model_dump(include={"name", "reasoning_content"}, exclude_none=True)
+        # The arguments are parsed first, or a JSON escape would hide a control token.
+        others = self.escape.within(message.beside_content())
         content = parts[0]["text"] if len(parts) == 1 and "text" in parts[0] else parts
-        return {"role": role, "content": content} | {key: self.escape(text) for key, text in others.items()}
+        return {"role": role, "content": None if message.tool_calls and not parts else content} | others
 
 
 @contextmanager
@@ -159,3 +198,5 @@ def blaming(param: str) -> Iterator[None]:
         yield
     except SpecdecError as error:
         raise ApiError(400, str(error), param) from None
+    except RecursionError:
+        raise ApiError(400, f"{param} holds JSON that is nested too deeply: flatten it.", param) from None

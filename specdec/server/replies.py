@@ -19,6 +19,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from specdec.server.choice import Choice
 from specdec.server.intake import Order
+from specdec.server.parsing import MessageParser, Written
 from specdec.server.schema import TextBody
 from specdec.server.wire import unpack_logprobs
 from specdec.targets.frontend import Frontend
@@ -87,7 +88,8 @@ class Spelling:
 class Cursor:
     """How much of a choice the client has."""
 
-    characters: int = 0
+    characters: int = 0  # of its content
+    reasoning: int = 0  # in characters too
     tokens: int = 0
     finished: bool = False
     offset: int = 0  # in characters, of the next token's logprob
@@ -102,10 +104,11 @@ class Reply(ABC):
     def __init__(self, order: Order, choices: list[Choice], model: str, spelling: Spelling) -> None:
         self.order, self.choices, self.spelling = order, choices, spelling
         self.cursors = [Cursor() for _ in choices]
+        self.parsers = [MessageParser(order.plan) for _ in choices] if order.plan else None
         self.head: Json = {"id": f"{self.prefix}-{uuid4().hex}", "created": int(time()), "model": model}
 
     @abstractmethod
-    def content(self, text: str) -> Json: ...
+    def content(self, new: Written) -> Json: ...
 
     @abstractmethod
     def logprobs(self, scored: Scored, index: int) -> Json: ...
@@ -137,19 +140,32 @@ class Reply(ABC):
         usage = {"usage": None} if self.order.body.stream_options.include_usage else {}
         return self.head | {"object": self.chunk_object, "choices": choices} | usage | more
 
+    def written(self, index: int) -> Written:
+        """A choice so far. Its calls come all at once, when it has ended."""
+        choice = self.choices[index]
+        if self.parsers is None:
+            return Written(choice.text)
+        cut = choice.finish_reason == "length" or choice.stream.stopped
+        return self.parsers[index].read(choice.text, finished=choice.finish_reason is not None, cut=cut)
+
+    def finish_reason(self, index: int) -> str | None:
+        reason = self.choices[index].finish_reason
+        return "tool_calls" if reason == "stop" and self.written(index).calls else reason
+
     def advance(self, index: int) -> Json | None:
         choice, cursor = self.choices[index], self.cursors[index]
         if cursor.finished or cursor.tokens == len(choice.token_ids):
             return None
-        text = choice.text[cursor.characters :]
+        whole = self.written(index)
+        new = Written(whole.content[cursor.characters :], whole.reasoning[cursor.reasoning :], whole.calls)
         fresh = zip(choice.token_ids[cursor.tokens :], choice.logprobs[cursor.tokens :])
         scored = [(token, packed) for token, packed in fresh if token not in choice.stream.hidden]
-        cursor.characters += len(text)
+        cursor.characters, cursor.reasoning = len(whole.content), len(whole.reasoning)
         cursor.tokens, cursor.finished = len(choice.token_ids), choice.finish_reason is not None
-        if not (text or scored or cursor.finished):
+        if not (new or scored or cursor.finished):
             return None
         logprobs = None if self.order.logprobs is None else self.logprobs(scored, index)
-        return {"index": index, **self.content(text), "logprobs": logprobs, "finish_reason": choice.finish_reason}
+        return {"index": index, **self.content(new), "logprobs": logprobs, "finish_reason": self.finish_reason(index)}
 
     def usage(self) -> Json:
         read = sum(len(prompt.token_ids) for prompt in self.order.prompts)
@@ -171,10 +187,8 @@ class ChatReply(Reply):
         role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         return b"".join(event(self.chunk([{"index": index} | role])) for index in range(len(self.choices)))
 
-    def content(self, text: str) -> Json:
-        if self.order.body.stream:
-            return {"delta": {"content": text} if text else {}}
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+    def content(self, new: Written) -> Json:
+        return {"delta": new.delta()} if self.order.body.stream else {"message": new.message() | {"refusal": None}}
 
     def logprobs(self, scored: Scored, index: int) -> Json:
         entries = (
@@ -191,8 +205,8 @@ class ChatReply(Reply):
 class TextReply(Reply):
     prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def content(self, text: str) -> Json:
-        return {"text": text}
+    def content(self, new: Written) -> Json:
+        return {"text": new.content}
 
     def logprobs(self, scored: Scored, index: int) -> Json:
         """As at OpenAI, offsets count from the prompt's start, and the alternatives include the token itself."""

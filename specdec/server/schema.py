@@ -1,13 +1,25 @@
 """The bodies of requests. A field that is not named here is refused, since it might have changed the output."""
 
+import json
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
 from pydantic_core import from_json
 
+from specdec.data.chats import without_nulls
 from specdec.sampling.logprobs import MOST_ALTERNATIVES
 from specdec.server.faults import ApiError
+from specdec.targets.messages import with_parsed_arguments
 
 MOST_CHOICES = 128
 MOST_VALUES = 2**20  # in a body: parsing holds the GIL, and each value takes far more memory than its text
@@ -15,7 +27,7 @@ MOST_STRINGS = 2**18  # likewise, with the keys, which cost ten times what a num
 MOST_PARTS = 2**14  # in a chat: each is checked in Python, and kept as an object
 
 # Fields that cannot change the output, by who defines them.
-OPENAI_NOTES = ("user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls")
+OPENAI_NOTES = ("user", "metadata", "store", "service_tier", "safety_identifier")
 OPENAI_CACHING = ("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options")
 VLLM_NOTES = ("request_id", "session_id", "priority", "cache_salt", "stream_interval", "spaces_between_special_tokens")
 BEAM_OPTIONS = ("length_penalty", "early_stopping")  # vLLM's; beam search itself is refused
@@ -42,6 +54,10 @@ def as_image_url(url: object) -> object:
     return {"url": url} if isinstance(url, str) else url
 
 
+def as_json(arguments: object) -> object:
+    return json.dumps(arguments, ensure_ascii=False) if isinstance(arguments, dict) else arguments
+
+
 def few_parts(messages: object) -> object:
     contents = [own.get("content") for own in messages if isinstance(own, dict)] if isinstance(messages, list) else []
     if sum(len(content) for content in contents if isinstance(content, list)) > MOST_PARTS:
@@ -52,6 +68,29 @@ def few_parts(messages: object) -> object:
 def as_prompts(prompt: object) -> object:
     is_token_ids = isinstance(prompt, list) and prompt and isinstance(prompt[0], int)
     return [prompt] if is_token_ids else listed(prompt)
+
+
+def needs_grammar(param: str, fix: str) -> ApiError:
+    message = f"{param} is not supported, since the server cannot constrain what the model writes: {fix}."
+    return ApiError(400, message, param, "unsupported_parameter")
+
+
+def unforced(choice: object) -> object:
+    if choice == "required" or isinstance(choice, dict):
+        raise needs_grammar("tool_choice", "give auto or none")
+    return choice
+
+
+def function_tools(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A template prints a tool whole, so each keeps its keys and their order. Nulls go, as in a prompt file."""
+    for index, tool in enumerate(tools):
+        function = tool.get("function")
+        name = function.get("name") if isinstance(function, dict) else None
+        if tool.get("type") != "function" or not isinstance(name, str) or not name:
+            raise ValueError(f'tools[{index}] must be as {{"type": "function", "function": {{"name": ...}}}}')
+        if tool["function"].get("strict"):
+            raise needs_grammar(f"tools[{index}].function.strict", "set it to false")
+    return without_nulls([{key: tool[key] for key in tool if key not in CACHE_MARKS} for tool in tools])
 
 
 class Fields(BaseModel):
@@ -95,15 +134,54 @@ class Part(Fields):
         return self
 
 
+class Function(Fields):
+    ignored = ("parsed_arguments",)  # what OpenAI's client adds to a reply
+
+    name: str = Field(min_length=1)
+    arguments: Annotated[str, BeforeValidator(as_json)] = "{}"
+
+
+class ToolCall(Fields):
+    ignored = (*CACHE_MARKS, "index", "provider_specific_fields")
+
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: Function
+
+
 class Message(Fields):
     ignored = (*CACHE_MARKS, "annotations", "id", "parsed", "provider_specific_fields")  # a reply that is sent back
     idle: ClassVar[Idle] = {"tool_calls": ([],), "refusal": ("",), "images": ([],), "thinking_blocks": ([],)}
     renamed: ClassVar[Mapping[str, str]] = {"reasoning": "reasoning_content"}
 
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[list[Part], Field(max_length=1024, fail_fast=True), BeforeValidator(as_parts)]
     name: str | None = None
     reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = Field(None, max_length=1024, fail_fast=True)
+    tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def with_content(cls, given: object) -> object:
+        """Beside calls or reasoning, there need be none."""
+        if isinstance(given, dict) and given.get("content") is None:
+            may_lack = any(given.get(key) for key in ("tool_calls", "reasoning_content", "reasoning"))
+            return given | {"content": []} if may_lack else given
+        return given
+
+    @model_validator(mode="after")
+    def calls_as_assistant(self) -> Self:
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("only the assistant's messages may have tool_calls")
+        return self
+
+    def beside_content(self) -> dict[str, Any]:
+        """With objects for the calls' arguments."""
+        others = self.model_dump(exclude={"role", "content"}, exclude_none=True)
+        if self.tool_calls:
+            others["tool_calls"] = [with_parsed_arguments(call) for call in others["tool_calls"]]
+        return others
 
 
 class TextPart(Fields):
@@ -196,11 +274,11 @@ class Body(Fields):
 class ChatBody(Body):
     idle: ClassVar[Idle] = {
         **Body.idle,
-        **dict.fromkeys(("tools", "functions", "documents"), ([],)),
-        **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+        **dict.fromkeys(("functions", "documents"), ([],)),
         **dict.fromkeys(("add_generation_prompt", "include_reasoning"), (True,)),
         **dict.fromkeys(("continue_final_message", "add_special_tokens"), (False,)),
         **dict.fromkeys(("mm_processor_kwargs", "media_io_kwargs"), ({},)),
+        "function_call": ("none", "auto"),
         "modalities": (["text"],),
         "verbosity": ("medium",),
     }
@@ -211,6 +289,15 @@ class ChatBody(Body):
     top_logprobs: int = Field(0, ge=0, le=MOST_ALTERNATIVES)
     chat_template_kwargs: dict[str, Any] = Field({}, max_length=64)
     prediction: Annotated[Prediction | None, WrapValidator(if_readable)] = None
+    tools: Annotated[list[dict[str, Any]], Field(max_length=1024, fail_fast=True), AfterValidator(function_tools)] = []
+    tool_choice: Annotated[Literal["auto", "none"], BeforeValidator(unforced)] = "auto"
+    parallel_tool_calls: bool = True
+    separate_reasoning: bool = True  # SGLang's name
+
+    @property
+    def offered_tools(self) -> list[dict[str, Any]]:
+        """The one way to keep a model from calling a tool is not to show it."""
+        return self.tools if self.tool_choice == "auto" else []
 
     @property
     def image_urls(self) -> list[str]:
@@ -218,7 +305,7 @@ class ChatBody(Body):
 
 
 class TextBody(Body):
-    ignored = (*Body.ignored, "prediction")
+    ignored = (*Body.ignored, "prediction", "parallel_tool_calls")
     idle: ClassVar[Idle] = {**Body.idle, "suffix": ("",), "add_special_tokens": (True,)}
 
     prompt: Annotated[list[str | TokenIds], Field(min_length=1, max_length=MOST_CHOICES), BeforeValidator(as_prompts)]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from specdec.errors import require, require_positive
+from specdec.keys import PathText
 
 
 @dataclass
@@ -18,6 +19,7 @@ class ServerSettings:
     max_queue: int
     upload_seconds: float
     shutdown_seconds: int
+    record: PathText | None = None
 
     def __post_init__(self) -> None:
         require(self.host, "server.host is empty: give 127.0.0.1, or 0.0.0.0 to serve other machines.")

@@ -85,3 +85,4 @@ def test_the_docs_name_every_ignored_field():
     named = set(re.findall(r"`(\w+)`", (Path(__file__).parents[2] / "docs/server.md").read_text()))
     for kind in (ChatBody, TextBody, schema.StreamOptions, schema.Message, schema.Part, schema.ImageUrl):
         assert set(kind.ignored) <= named
+    assert {*schema.ToolCall.ignored, *schema.Function.ignored} <= named
