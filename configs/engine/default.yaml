@@ -11,3 +11,5 @@ drafter_head_format: bf16  # and of the drafter's copy of the head
 draft: chain  # what a step verifies: chain, tree, or auto for whichever is fastest, no draft included
 tree_nodes: null  # with the anchor; under auto, the most; null: 64, or 32 on a hybrid target
 hint_tokens: null  # the most that a step takes from a hint, or 0 for none; null: all that fit, or 15 without a drafter
+prefix_cache: true  # skip the start of a prompt that an earlier one had; evaluation never does
+saved_states: 16  # the most recurrent states that the prefix cache keeps of a hybrid target

@@ -121,9 +121,12 @@ class Workload:
         self.checkpoint = (
             None if setup.drafter == "none" else random_drafter(settings.shape, setup.drafter, device, dtype)
         )
-        # The drafter shares the target's head, which is quantized already.
+        # The drafter shares the target's head, which is quantized already. Warm-ups use the prompts that are timed.
         self.engine_settings = EngineSettings(
-            overlap=setup.overlap, recurrent_cache=setup.recurrent_cache, drafter_format=setup.format
+            overlap=setup.overlap,
+            recurrent_cache=setup.recurrent_cache,
+            drafter_format=setup.format,
+            prefix_cache=False,
         )
 
     def budget(self, batch: int) -> int:

@@ -113,7 +113,8 @@ class Workload:
         settings, fewest, tally = self.settings, ceil(LEAST_FULL * batch), Tally()
         max_len = max(len(prompt.token_ids) for prompt in self.prompts) + settings.max_tokens
         drafter = None if checkpoint is None else checkpoint.new_drafter()
-        engine = OpenEngine(self.target, drafter, EngineSettings(batch, max_len, **drafts))
+        # A batch may hold a prompt several times, and would read shared pages faster than real requests do.
+        engine = OpenEngine(self.target, drafter, EngineSettings(batch, max_len, prefix_cache=False, **drafts))
         engine.warm_up_from(fewest)
         params = SamplingParams(settings.max_tokens, settings.temperature, seed=0)
         requests = enumerate(cycle(self.prompts))

@@ -26,8 +26,8 @@ from specdec.targets.config import read_target_config
 from specdec.targets.frontend import EncodedPrompt, Frontend
 from specdec.targets.messages import IMAGE_PARTS, Chat, image_source
 
-# The same on both sides. The automatic choice would let each side draft differently.
-SHARED_SETTINGS: dict[str, Any] = {"prefill_tokens": 8192, "draft": "chain"}
+# The same on both sides. The automatic choice would let each side draft differently, and prompts come again.
+SHARED_SETTINGS: dict[str, Any] = {"prefill_tokens": 8192, "draft": "chain", "prefix_cache": False}
 
 
 @dataclass

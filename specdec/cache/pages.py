@@ -1,6 +1,9 @@
 """The paged cache: the sizes that an engine's caches share, the free pages, and the keys and values in them."""
 
+from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 import torch
 from torch import Tensor
@@ -24,6 +27,7 @@ class CacheLayout:
     dtype: torch.dtype
     window: int = 1  # the most tokens that a step verifies
     recurrent_cache: str = "replay"  # the kind, for hybrid targets
+    saved_states: int = 0  # how many states of a hybrid target the prefix cache has room for
 
     @property
     def cells(self) -> int:
@@ -31,17 +35,54 @@ class CacheLayout:
 
 
 class PagePool:
+    """A page that has a key can be found by it and shared, until it is free and is taken for something else."""
+
     def __init__(self, layout: CacheLayout) -> None:
         self.page_size = layout.page_size
-        self.free = list(range(layout.pages - 1, SCRATCH_PAGE, -1))
+        # Those that no request holds, taken from the end: first those without a key, then the least recently used.
+        self.free = OrderedDict.fromkeys(range(layout.pages - 1, SCRATCH_PAGE, -1))
+        self.holders = [0] * layout.pages
+        self.keys: dict[int, bytes] = {}
+        self.by_key: dict[bytes, int] = {}
 
-    def take(self, tokens: int) -> list[int] | None:
-        """Pages for `tokens` tokens, or None if too few are free."""
-        count = -(-tokens // self.page_size)
-        return [self.free.pop() for _ in range(count)] if count <= len(self.free) else None
+    def find(self, keys: Sequence[bytes]) -> list[int]:
+        """Their pages, up to the first that is missing."""
+        return [self.by_key[key] for key in takewhile(self.by_key.__contains__, keys)]
+
+    def take(self, tokens: int, shared: Sequence[int] = ()) -> list[int] | None:
+        """Pages for `tokens` tokens, the `shared` ones first, or None if too few are free."""
+        count = -(-tokens // self.page_size) - len(shared)
+        if count + sum(page in self.free for page in shared) > len(self.free):
+            return None
+        for page in shared:
+            self.free.pop(page, None)
+        fresh = [self.free.popitem()[0] for _ in range(count)]
+        for page in fresh:
+            if page in self.keys:
+                del self.by_key[self.keys.pop(page)]
+        for page in (pages := [*shared, *fresh]):
+            self.holders[page] += 1
+        return pages
 
     def give_back(self, pages: list[int]) -> None:
-        self.free.extend(reversed(pages))
+        """From the end, so that a prompt loses its last pages first: they are of no use without those before."""
+        for page in reversed(pages):
+            self.holders[page] -= 1
+            if not self.holders[page]:
+                self.free[page] = None
+                self.free.move_to_end(page, last=page not in self.keys)
+
+    def name(self, page: int, key: bytes) -> None:
+        """Of two pages with the same content, the newer takes the key, since the older would be evicted sooner."""
+        if (older := self.by_key.get(key)) is not None:
+            del self.keys[older]
+            if older in self.free:
+                self.free.move_to_end(older)
+        self.keys[page], self.by_key[key] = key, page
+
+    def forget_names(self) -> None:
+        self.keys.clear()
+        self.by_key.clear()
 
 
 class KVCache:

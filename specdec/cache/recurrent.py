@@ -140,6 +140,26 @@ class SnapshotCache(RecurrentCache):
 RECURRENT_CACHES: dict[str, type[RecurrentCache]] = {"replay": ReplayCache, "snapshots": SnapshotCache}
 
 
+class SavedStates:
+    """Copies of what a recurrent cache holds of requests between two chunks of their prompts, for the prefix cache."""
+
+    def __init__(self, cache: RecurrentCache, shape: DeltaShape, entries: int) -> None:
+        self.cache, (layers, _, *history) = cache, cache.histories.shape
+        sizes = shape.value_heads, shape.key_dim, shape.value_dim
+        self.states = torch.empty(layers, entries, *sizes, dtype=cache.state_dtype, device=cache.device)
+        self.histories = cache.histories.new_empty(layers, entries, *history)
+
+    def save(self, entries: Tensor, slots: Tensor, lengths: Tensor) -> None:
+        self.histories[:, entries] = self.cache.histories[:, slots]
+        for layer, states in enumerate(self.states):
+            states[entries] = self.cache.load(layer, slots, lengths)
+
+    def restore(self, entries: Tensor, slots: Tensor, lengths: Tensor) -> None:
+        self.cache.histories[:, slots] = self.histories[:, entries]
+        for layer, states in enumerate(self.states):
+            self.cache.store(layer, slots, lengths, states[entries])
+
+
 class HybridCache(KVCache):
     """Keys and values for a target's attention layers, and beside them the states of its recurrent ones."""
 

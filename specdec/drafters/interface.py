@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -45,7 +46,14 @@ class Drafter(ABC):
     block_size: int  # the anchor and the most tokens that are proposed after it
     feature_layers: Sequence[int] = ()  # the target layers whose outputs `observe` gets
     graph_safe = False  # True if `propose`, `observe` and `commit` have fixed shapes and never read the device
+    shares_prefixes = False  # True if it can do without observing the start of a prompt that an earlier one had
+    cell_lookahead = 0  # then, how many later tokens what it keeps in a token's cell depends on
     _claim: object = None  # marks the engine that attached it last
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """`shares_prefixes` is not inherited, since a subclass may count on every token where its parent does not."""
+        super().__init_subclass__(**options)
+        cls.shares_prefixes = vars(cls).get("shares_prefixes", False)
 
     @abstractmethod
     def propose(self, request: DraftInput) -> Proposal | None:

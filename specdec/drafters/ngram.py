@@ -10,6 +10,7 @@ class NgramDrafter(Drafter):
     """Follows the longest match of up to `longest` tokens, and of those the latest."""
 
     graph_safe = True
+    shares_prefixes = True
 
     def __init__(self, block_size: int = 8, longest: int = 4, shortest: int = 1) -> None:
         whole = isinstance(shortest, int) and isinstance(longest, int)

@@ -19,6 +19,8 @@ from specdec.targets.target import Target, load_target
 class ModelDrafter(Drafter):
     """Its cache has the target's cells, so a refused draft is overwritten like the target's."""
 
+    shares_prefixes = True
+
     def __init__(self, path: str | Path, block_size: int = 5) -> None:
         self.frontend, self.block_size = Frontend(read_target_config(path)), block_size
         require(

@@ -47,7 +47,9 @@ class Engine:
         self.target, self.max_batch, self.max_len = target, settings.max_batch, settings.context_limit(target.config)
         self._layout = settings.layout(target, drafter, self.max_len)
         self.uses_graphs = settings.uses_graphs(target, drafter)  # after the layout, which loads a small model
-        self._scheduler = Scheduler(self._layout, self._layout.window, settings.prefill_tokens)
+        has_room = self._layout.saved_states > 0 or not target.config.is_hybrid
+        self._shares_prefixes = settings.prefix_cache and drafter.shares_prefixes and has_room
+        self._scheduler = Scheduler(self._layout, self._layout.window, settings.prefill_tokens, drafter.cell_lookahead)
         self._drafts = drafts = settings.drafts(target.config, drafter)
         self._runner = Runner(
             target, drafter, self._layout, pauses=len(drafts) > 1, needs_trees=settings.draft == "tree"
@@ -190,6 +192,8 @@ class Engine:
             mode = self._mode(params, logprobs, hinted=bool(expected))
             output = Output(next(self._ids), encoded.token_ids, text)
             request = Request(output, params, mode, budget, stop_ids, encoded.tiles, logprobs or 0, hint=expected)
+            if self._shares_prefixes:
+                request.page_keys, request.tile_spans = self._scheduler.prefixes.keys_of(encoded), encoded.tile_spans
             self._requests[output.request_id] = request
             self._scheduler.add(request)
         return output
@@ -274,12 +278,19 @@ class Engine:
         return Readback(requests, self._launch([request.slot for request in requests], mode, draft))
 
     def _prefill(self) -> list[Readback]:
-        if admitted := self._scheduler.admit():
-            self._runner.admit(admitted)
-        if not (chunks := self._scheduler.next_chunks()):
-            return []
-        ready = [request for request, _, end in chunks if end == len(request.prompt)]
-        first_tokens = self._runner.prefill(chunks, len(ready), Mode.serving(r.mode for r in ready))
+        scheduler, runner = self._scheduler, self._runner
+        try:
+            if not (chunks := scheduler.next_chunks()):
+                return []
+            if admitted := [chunk.request for chunk in chunks if chunk.is_first]:
+                runner.admit(admitted)
+            ready = [chunk.request for chunk in chunks if chunk.is_last]
+            first_tokens = runner.prefill(chunks, len(ready), Mode.serving(r.mode for r in ready))
+            if entries := scheduler.prefixes.entries_for_states([chunk.request for chunk in chunks]):
+                runner.save_states(entries)
+        except BaseException:  # such as Ctrl-C in a notebook, whose engine is used again
+            scheduler.forget_prefixes()
+            raise
         return [] if first_tokens is None else [Readback(ready, Step(first_tokens, num_drafts=0))]
 
     def _record(self, readbacks: list[Readback]) -> list[Output]:

@@ -22,6 +22,7 @@ class Output:
     last_token_at: float = field(default=0.0, repr=False)
     logprobs: list[Logprobs] = field(default_factory=list, repr=False)  # per token, if `add` was asked for them
     step_drafts: list[int] = field(default_factory=list, repr=False)  # per verify step, the drafts that it checked
+    cached_tokens: int = field(default=0, repr=False)  # of the prompt, which the prefix cache spared it reading
     _characters_read: int = field(default=0, repr=False)
 
     @property

@@ -7,7 +7,7 @@ from specdec.engine.output import Output
 from specdec.sampling.logprobs import read_logprobs
 from specdec.sampling.params import SamplingParams
 from specdec.sampling.sampler import Mode
-from specdec.targets.frontend import Tiles
+from specdec.targets.frontend import Tiles, TileSpan
 
 
 @dataclass(eq=False)
@@ -25,6 +25,12 @@ class Request:
     image_embeddings: Tensor | None = None  # those that prefill has yet to use
     pages: list[int] = field(default_factory=list)
     num_cached_tokens: int = 0  # of the prompt
+    # For the prefix cache
+    page_keys: Sequence[bytes] = ()
+    tile_spans: Sequence[TileSpan] = ()
+    cached_image_tokens: int = 0  # of the tiles that the vision tower still has to read
+    saved_state: int | None = None  # the entry that a hybrid begins from
+    breaks: Sequence[int] = ()  # where a chunk of its prompt must end
 
     @property
     def prompt(self) -> list[int]:
@@ -33,6 +39,15 @@ class Request:
     @property
     def slot(self) -> int:
         return self.output.slot
+
+    def drop_cached_tiles(self, marker: int) -> None:
+        """Those whose tokens all lie in the prefix cache."""
+        if self.tiles is None or not (cached := self.output.cached_tokens):
+            return
+        left = [span for span in self.tile_spans if span.end > cached]
+        if len(left) < len(self.tiles):
+            self.tiles = self.tiles[-len(left) :] if left else None
+        self.cached_image_tokens = self.prompt[left[0].start : cached].count(marker) if left else 0
 
     def record(self, result: list[int], num_drafts: int, now: float) -> None:
         """Take in one row of the `accept` op's result. The device knows of every stop but the strings."""

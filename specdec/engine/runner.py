@@ -1,12 +1,13 @@
 """The passes that run on the device. None reads it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from specdec.cache.pages import CacheLayout
+from specdec.cache.recurrent import HybridCache, SavedStates
 from specdec.drafters.interface import Drafter, DraftInput
 from specdec.engine.drafts import CHAIN, NO_DRAFT, Draft
 from specdec.engine.guards import Checked, isolated
@@ -39,6 +40,7 @@ class NoDrafter(Drafter):
     """Plain decoding. A block of more than the anchor holds a window open for the guesses of hints."""
 
     graph_safe = True
+    shares_prefixes = True
 
     def __init__(self, block_size: int = 1) -> None:
         self.block_size = block_size
@@ -85,6 +87,9 @@ class Runner:
         self.claim = drafter._claim = object()
         drafter.attach(target, layout)
         self.cache = self.decoder.new_cache(layout)
+        self.saved_states = None
+        if isinstance(self.cache, HybridCache) and (delta := target.config.shape.delta):
+            self.saved_states = SavedStates(self.cache.recurrent, delta, layout.saved_states)
         rules, vocab_size = target.frontend.generation.rules, target.config.vocab_size
         tables = None if rules == Rules() else RuleTables(rules, vocab_size, layout.device)
         self.sampler = Sampler(layout.slots, layout.device, self.ops, tables)
@@ -167,6 +172,16 @@ class Runner:
             self.backlog.observed[slots] = self.sampler.prompt_lengths[slots]
         for request in requests:
             self.drafter.reset(request.slot)
+            if self.vision is not None:
+                request.drop_cached_tiles(self.vision.image_token_id)
+        if resumed := [(r.saved_state, r.slot, r.output.cached_tokens) for r in requests if r.saved_state is not None]:
+            assert self.saved_states is not None
+            self.saved_states.restore(*upload([*zip(*resumed)], self.state.device))
+
+    def save_states(self, entries: Mapping[int, Request]) -> None:
+        assert self.saved_states is not None
+        rows = [(entry, request.slot, request.num_cached_tokens) for entry, request in entries.items()]
+        self.saved_states.save(*upload([*zip(*rows)], self.state.device))
 
     def pick(self, hidden: Tensor, window: Window, mode: Mode) -> tuple[Tensor, Tensor]:
         logits = self.decoder.finish_logits(self.decoder.lm_head(hidden))
@@ -183,7 +198,7 @@ class Runner:
             return embeddings
         if unread := [chunk.request for chunk in chunks if chunk.request.tiles is not None]:
             for request, embedded in zip(unread, self.vision([request.tiles for request in unread]), strict=True):
-                request.tiles, request.image_embeddings = None, embedded
+                request.tiles, request.image_embeddings = None, embedded[request.cached_image_tokens :]
         offset, rows, all_places = 0, [], []
         for request, start, end in chunks:
             if (images := request.image_embeddings) is not None:

@@ -36,6 +36,6 @@ class OpenEngine(Engine):
     def prefill(self, outputs: Sequence[Output]) -> None:
         """Read the prompts of these new requests, so that none decodes until all can."""
         with self._on_device():
-            while not outputs[-1].token_ids:
-                self._record(self._prefill())
-                require(not self._scheduler.waiting, f"Batch {len(outputs)} does not fit in memory: lower it.")
+            while not all(output.token_ids for output in outputs):
+                advanced = self._record(self._prefill()) or self._scheduler.prefilling
+                require(advanced, f"Batch {len(outputs)} does not fit in memory: lower it.")

@@ -36,12 +36,15 @@ class EngineSettings:
     draft: str = "chain"  # what a step verifies: chain, tree, or auto for whichever is fastest, no draft included
     tree_nodes: int | None = None  # with the anchor; under auto, the most; by default the most that the target takes
     hint_tokens: int | None = None  # the most that a step takes from a hint; by default what the drafter has room for
+    prefix_cache: bool = True  # skip the start of a prompt that an earlier one had, if the drafter `shares_prefixes`
+    saved_states: int = 16  # the most recurrent states that the prefix cache keeps of a hybrid target
 
     def __post_init__(self) -> None:
-        for name in ("max_batch", "max_len", "cache_tokens", "page_size", "prefill_tokens"):
+        for name in ("max_batch", "max_len", "cache_tokens", "page_size", "prefill_tokens", "saved_states"):
             value = getattr(self, name)
             optional = value is None and name in ("max_len", "cache_tokens")
             require(optional or (isinstance(value, int) and value > 0), f"{name} is {value!r}: give 1 or more.")
+        require(isinstance(self.prefix_cache, bool), f"prefix_cache is {self.prefix_cache!r}: give true or false.")
         size = self.page_size
         require(size >= 16 and size & (size - 1) == 0, f"page_size is {size}: give a power of two, 16 or more.")
         require_choice("recurrent_cache", self.recurrent_cache, tuple(RECURRENT_CACHES))
@@ -151,4 +154,9 @@ class EngineSettings:
         require(0 < pages <= fitting, f"Memory is free for a cache of {fitting * self.page_size} tokens: ask for less.")
         if self.draft == "auto":  # its trees must not take the room of a request that fits with the chain
             pages = min(pages + -(-(window - drafter.block_size) // self.page_size), fitting)
+        if self.prefix_cache and drafter.shares_prefixes and target.config.is_hybrid:  # requests' pages come first
+            saved = (room - states - pages * page_bytes) // target.decoder.bytes_per_saved_state(layout)
+            if saved < self.saved_states:
+                log.info("The prefix cache has memory for %d saved states: lower cache_tokens for more", saved)
+            layout = replace(layout, saved_states=min(saved, self.saved_states))
         return replace(layout, pages=layout.pages + pages)

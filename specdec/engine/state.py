@@ -49,6 +49,9 @@ class SlotState:
         self.stops.index_fill_(0, slots, False)
         stops = [r.slot * self.stops.shape[1] + token for r in requests for token in r.stop_ids]
         self.stops.view(-1).index_fill_(0, upload(stops, self.device), True)
+        for request in requests:  # no pass reads these, but penalties and lookups do
+            if cached := request.output.cached_tokens:
+                self.tokens[request.slot, :cached] = upload(np.array(request.prompt[:cached]), self.device)
         if self.m_rope is not None:
             positions, shifts = zip(*(self.m_rope.positions(r.prompt, [*(r.tiles or ())]) for r in requests))
             self.prompt_positions.update(zip((request.slot for request in requests), positions))

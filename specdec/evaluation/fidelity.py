@@ -108,6 +108,6 @@ def compare_with_original(
 ) -> dict[str, Any]:
     """`texts` are the quantized target's. The original runs with the drafter as it was trained."""
     settings = replace(engine.steady(), max_batch=min(engine.max_batch, len(prompts)), **UNQUANTIZED_DRAFTER)
-    outputs = decode(Engine(original, drafter, settings), prompts, params, "Original")
+    outputs = decode(Engine(original, drafter, replace(settings, prefix_cache=False)), prompts, params, "Original")
     acceptance = acceptance_length(outputs, pages)
     return compare_texts([output.text for output in outputs], texts) | {"acceptance_length": acceptance}

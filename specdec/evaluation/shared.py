@@ -1,7 +1,7 @@
 """What many evaluations on one target share, so that none pays again for engines, graphs or plain decoding."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -44,6 +44,7 @@ def kept_engine(
 ) -> Engine:
     """Those who share `keep` give the same settings, but for max_batch, until they have it forget the drafter."""
     name = f"{DRAFTED if new_drafter else 'plain'} engine of {settings.max_batch}, hints {hints}"
+    settings = replace(settings, prefix_cache=False)  # the prompts come again, and each run must pay for them
     return keep(name, lambda: Engine(target, new_drafter() if new_drafter else None, settings))
 
 

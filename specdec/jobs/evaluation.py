@@ -22,7 +22,7 @@ from specdec.evaluation.fidelity import compare_with_original, describe_quantiza
 from specdec.evaluation.shared import Shared, kept_engine
 from specdec.evaluation.summary import print_summary
 from specdec.jobs.job import Job
-from specdec.jobs.resuming import Provenance, evaluation_settings
+from specdec.jobs.resuming import Provenance, evaluation_settings, measured_settings
 from specdec.jobs.self_prompts import self_file
 from specdec.jobs.settings import Settings
 from specdec.jobs.sources import is_self_made
@@ -159,7 +159,7 @@ def add_context(
 ) -> None:
     """What eval.json holds beside its measurements, so that a report needs neither the target nor the prompts."""
     groups = {name: asdict(getattr(job.settings, name)) for name in ("target", "data", "evaluate")}
-    result["settings"] = groups | {"sampling": asdict(job.params), "engine": asdict(engine)}
+    result["settings"] = groups | {"sampling": asdict(job.params), "engine": measured_settings(engine)}
     result["settings"]["drafter.full_head"] = job.settings.drafter.full_head
     result["settings"] |= {f"drafter.options.{key}": value for key, value in job.settings.drafter.options.items()}
     is_folder = is_trainable(job.settings.drafter) and Path(result["drafter"]).is_dir()

@@ -8,6 +8,7 @@ from uuid import uuid4
 
 from specdec.data.samples import Sample, digest, file_digest
 from specdec.drafters.checkpoint import drafter_folder
+from specdec.engine.settings import EngineSettings
 from specdec.errors import require
 from specdec.hardware import describe_device
 from specdec.jobs.job import Job
@@ -76,9 +77,14 @@ def drafting_settings(job: Job, path: str | Path | None) -> dict[str, Any]:
     return {"drafter": drafter, "drafter_fingerprint": identity, "hints": job.settings.hints}
 
 
+def measured_settings(engine: EngineSettings) -> dict[str, Any]:
+    """Without those of the prefix cache, which no stored figure depends on."""
+    return {key: value for key, value in asdict(engine).items() if key not in ("prefix_cache", "saved_states")}
+
+
 def execution_settings(job: Job) -> dict[str, Any]:
     """Where and how the engine runs, which a measurement depends on."""
-    engine = asdict(job.settings.engine)
+    engine = measured_settings(job.settings.engine)
     return {"device": describe_device(job.device), "backend": job.settings.target.backend, "engine": engine}
 
 

@@ -16,6 +16,7 @@ class Choice:
         self.step_lengths: list[int] = []
         self.step_drafts: list[int] = []
         self.logprobs: list[str] = []  # packed
+        self.cached_tokens = 0
         self.finish_reason: str | None = None
         self.fault: ApiError | None = None
         self.on_first_token: Callable[[], None] = lambda: None
@@ -28,7 +29,7 @@ class Choice:
     def record(self, update: Update) -> None:
         self.last_token_at = perf_counter()
         if not self.token_ids:
-            self.first_token_at = self.last_token_at
+            self.first_token_at, self.cached_tokens = self.last_token_at, update.cached_tokens
             self.on_first_token()
         self.token_ids += update.token_ids
         self.step_lengths += update.step_lengths

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from hashlib import sha256
 from typing import Any
 
 from PIL.Image import Image
@@ -167,6 +168,9 @@ class Intake:
         params = [[first.for_request(index) for index in range(body.n)] for first in sized]
         kept = plan.printed if plan else frozenset()
         streams = [TextStream(self.frontend, body.stop, prompt, body.skip_special_tokens, kept) for prompt in prompts]
+        if body.cache_salt is not None:
+            salt = sha256(ascii(body.cache_salt).encode()).hexdigest()  # it may be as long as a body
+            prompts = [replace(prompt, cache_salt=salt) for prompt in prompts]
         return Order(body, prompts, params, streams, logprobs, plan)
 
     def variables(self, given: dict[str, Any]) -> dict[str, object]:

@@ -51,6 +51,7 @@ class EngineLink:
         try:
             yield
         finally:
+            self.metrics.cached_tokens.inc(choices[0].cached_tokens)
             for number in reversed(numbers):  # or a slot that one gives up would go to the next
                 if number in self.choices:
                     self.retire(number, abort=True)
@@ -61,6 +62,7 @@ class EngineLink:
         tiles = [prompt.tiles] if isinstance(prompt.tiles, Tensor) else prompt.tiles or []
         pixels, shapes = [tile.flatten().numpy().data for tile in tiles], [tile.shape for tile in tiles]
         fields = {"prompt": prompt.token_ids, "hint": prompt.hint, "shapes": shapes, "stacked": stacked}
+        fields |= {"tile_spans": prompt.tile_spans, "cache_salt": prompt.cache_salt}
         self.writer.write(frame(message | fields, sum(map(len, pixels))))
         for part in pixels:
             self.writer.write(part)

@@ -16,6 +16,7 @@ class Metrics:
         self.responses = self.counter("responses", "Responses to completion requests", "status")
         self.outputs = self.counter("outputs", "Outputs that have ended", "finish_reason")
         self.prompt_tokens = self.counter("prompt_tokens", "Tokens in prompts")
+        self.cached_tokens = self.counter("cached_tokens", "Tokens in prompts that the prefix cache held")
         self.completion_tokens = self.counter("completion_tokens", "Tokens in outputs")
         self.drafts = self.counter("drafts", "Chains and trees of drafts verified")
         self.draft_tokens = self.counter("draft_tokens", "Tokens in those chains and trees")

@@ -170,7 +170,9 @@ class Reply(ABC):
     def usage(self) -> Json:
         read = sum(len(prompt.token_ids) for prompt in self.order.prompts)
         written = sum(len(choice.token_ids) for choice in self.choices)
-        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        cached = sum(choice.cached_tokens for choice in self.choices[:: self.order.body.n])  # a prompt counts once
+        counts = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
 
     def meta(self) -> Json:
         if not self.order.body.return_meta_info:

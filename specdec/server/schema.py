@@ -29,7 +29,7 @@ MOST_PARTS = 2**14  # in a chat: each is checked in Python, and kept as an objec
 # Fields that cannot change the output, by who defines them.
 OPENAI_NOTES = ("user", "metadata", "store", "service_tier", "safety_identifier")
 OPENAI_CACHING = ("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options")
-VLLM_NOTES = ("request_id", "session_id", "priority", "cache_salt", "stream_interval", "spaces_between_special_tokens")
+VLLM_NOTES = ("request_id", "session_id", "priority", "stream_interval", "spaces_between_special_tokens")
 BEAM_OPTIONS = ("length_penalty", "early_stopping")  # vLLM's; beam search itself is refused
 OTHER_NOTES = ("rid", "extra_key", "cache_prompt", "id_slot", "keep_alive")  # SGLang, llama.cpp and Ollama
 CACHE_MARKS = ("prompt_cache_breakpoint", "cache_control")  # OpenAI's, and Anthropic's through LiteLLM and LangChain
@@ -244,6 +244,7 @@ class Body(Fields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_meta_info: bool = False
+    cache_salt: Any = Field(None, exclude=True)  # vLLM's; of any type, since it cannot change the output
 
     @property
     def outputs(self) -> int:

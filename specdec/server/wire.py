@@ -39,6 +39,7 @@ class Update(NamedTuple):
     logprobs: list[str]  # packed
     finish_reason: str | None
     step_drafts: Sequence[int] = ()
+    cached_tokens: int = 0  # of its prompt
 
 
 def frame(message: dict[str, Any], pixel_bytes: int = 0) -> bytes:

@@ -29,7 +29,7 @@ from specdec.progress import ConsoleHandler
 from specdec.sampling.params import SamplingParams
 from specdec.server.wire import HEADER, Capacity, Occupancy, Update, frame, pack_logprobs
 from specdec.targets.config import read_target_config
-from specdec.targets.frontend import EncodedPrompt, Frontend
+from specdec.targets.frontend import EncodedPrompt, Frontend, TileSpan
 from specdec.targets.settings import TargetSettings
 from specdec.targets.target import load_target
 
@@ -126,11 +126,12 @@ class Worker:
         if "abort" in message:
             self.abort(message["abort"])
             return
-        prompt = EncodedPrompt(message["prompt"], hint=message["hint"])
+        prompt = EncodedPrompt(message["prompt"], hint=message["hint"], cache_salt=message["cache_salt"])
         if pixels is not None:
             shapes = message["shapes"]
             tiles = [part.view(shape) for part, shape in zip(pixels.split([*map(prod, shapes)]), shapes)]
             prompt.tiles = tiles[0] if message["stacked"] else tiles
+            prompt.tile_spans = [*map(TileSpan._make, message["tile_spans"])]
         queue = self.pending.setdefault(message["request"], deque())
         for choice, params in message["choices"]:
             queue.append(Pending(choice, prompt, SamplingParams(**params), message["logprobs"]))
@@ -191,7 +192,8 @@ class Worker:
                 logprobs = [pack_logprobs(*entry) for entry in output.logprobs]
                 output.logprobs.clear()
                 fresh = output.token_ids[tokens:], output.step_lengths[steps:], logprobs
-                updates.append(Update(choice, *fresh, output.finish_reason, output.step_drafts[steps:]))
+                drafts = output.step_drafts[steps:]
+                updates.append(Update(choice, *fresh, output.finish_reason, drafts, output.cached_tokens))
                 running.tokens_sent, running.steps_sent = len(output.token_ids), len(output.step_lengths)
             if output.finish_reason is not None:
                 del self.running[choice]

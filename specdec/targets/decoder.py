@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from specdec.cache.pages import CacheLayout, KVCache
-from specdec.cache.recurrent import RECURRENT_CACHES, HybridCache, RecurrentCache
+from specdec.cache.recurrent import RECURRENT_CACHES, HybridCache, RecurrentCache, SavedStates
 from specdec.layers.attention import Attention, PagedAttention
 from specdec.layers.delta import GatedDeltaNet
 from specdec.layers.fusion import load_weights
@@ -104,6 +104,11 @@ class Decoder(nn.Module):
     def bytes_per_slot(self, layout: CacheLayout) -> int:
         """What a request takes in the cache beside its pages."""
         return self.states(replace(layout, device=torch.device("meta"))).bytes_per_slot if self.config.is_hybrid else 0
+
+    def bytes_per_saved_state(self, layout: CacheLayout) -> int:
+        assert self.config.shape.delta is not None
+        one = SavedStates(self.states(replace(layout, device=torch.device("meta"))), self.config.shape.delta, 1)
+        return one.states.nbytes + one.histories.nbytes
 
     def states(self, layout: CacheLayout) -> RecurrentCache:
         config, kind = self.config, RECURRENT_CACHES[layout.recurrent_cache]

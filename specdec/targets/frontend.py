@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from hashlib import sha256
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -20,12 +21,22 @@ from specdec.targets.messages import Chat, Message, is_list_of, normalized
 Tiles = Tensor | list[Tensor]
 
 
+class TileSpan(NamedTuple):
+    """The tokens of a prompt that stand for a tile, and a hash of its pixels."""
+
+    start: int
+    end: int
+    digest: str
+
+
 @dataclass
 class EncodedPrompt:
     token_ids: list[int]
     tiles: Tiles | None = None
     hint: Sequence[int] = ()  # the tokens of text that the output is expected to hold
     opens_reply: bool = False  # whether the output starts a message of its own, and does not continue the text
+    tile_spans: Sequence[TileSpan] = ()  # for the prefix cache; made with the tiles, since hashing takes milliseconds
+    cache_salt: str = ""  # prompts share a prefix only if this is the same
 
 
 Prompt = str | Sequence[int] | Sequence[Message] | Chat | EncodedPrompt
@@ -108,7 +119,9 @@ class Frontend:
                 text.count(marker) == len(images), f"A message's text holds {marker}, which marks images: remove it."
             )
             text, tiles = family.lay_out_images(self.processor, text, [open_image(source) for source in images])
-        return EncodedPrompt(self.tokenize(text, add_special_tokens=False), tiles, opens_reply=True)
+        ids = self.tokenize(text, add_special_tokens=False)
+        spans = () if tiles is None else tile_spans(ids, tiles, self.config.source.image_token_id)
+        return EncodedPrompt(ids, tiles, opens_reply=True, tile_spans=spans)
 
     def encode_hint(self, hint: Expected) -> list[int]:
         given: Any = hint.tolist() if isinstance(hint, Tensor | np.ndarray) else hint
@@ -145,3 +158,12 @@ class Frontend:
     def require_tokenizer(self) -> None:
         if self.tokenizer is None:
             raise SpecdecError(f"{self.config.name} has no tokenizer: use token ids, or add its tokenizer files.")
+
+
+def tile_spans(token_ids: list[int], tiles: Tiles, marker: int) -> list[TileSpan]:
+    """A tile is a run of markers. Where a template puts nothing between two, each tile is said to span all the rest."""
+    runs = np.flatnonzero(np.diff(np.equal(token_ids, marker), prepend=False, append=False)).reshape(-1, 2).tolist()
+    if len(runs) != len(tiles):
+        runs = [[runs[0][0] if runs else 0, len(token_ids)]] * len(tiles)
+    digests = (f"{sha256(tile.contiguous().numpy().data).hexdigest()}{list(tile.shape)}" for tile in tiles)
+    return [TileSpan(start, end, digest) for (start, end), digest in zip(runs, digests, strict=True)]

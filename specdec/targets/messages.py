@@ -46,7 +46,7 @@ def is_list_of(value: object, kind: type) -> bool:
     """Strings and bytes are sequences too, but never meant as one."""
     if not isinstance(value, Sequence) or isinstance(value, str | bytes | bytearray | memoryview):
         return False
-    return all(isinstance(item, kind) and not isinstance(item, bool) for item in value)
+    return all(issubclass(own, kind) and own is not bool for own in set(map(type, value)))
 
 
 def image_source(part: Mapping[str, Any]) -> object:

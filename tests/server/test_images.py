@@ -45,6 +45,14 @@ def test_images_reach_the_model(server, folder):
         assert reply.usage.prompt_tokens == len(output.prompt_token_ids)
 
 
+def test_only_the_same_image_is_found_in_the_prefix_cache(server):
+    def cached(seed):
+        body = {"messages": showing(data_url(picture(seed)), text="Read this page. " * 3), "max_tokens": 1}
+        return server.ask(CHAT, body).json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached(seed) for seed in (71, 72, 71)] == [0, 0, 64]
+
+
 @pytest.mark.parametrize(("skip", "max_tokens"), [(True, 4096), (False, 8192)])
 def test_doclings_requests(server, folder, skip, max_tokens):
     """Here the row and column marks stand for DocTags: they are marked special, and have no role's name."""

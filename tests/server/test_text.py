@@ -89,6 +89,7 @@ def test_a_chat_gets_what_the_engine_gives(server, alone, controls):
         "prompt_tokens": read,
         "completion_tokens": written,
         "total_tokens": read + written,
+        "prompt_tokens_details": {"cached_tokens": reply.usage.prompt_tokens_details.cached_tokens},
     }
     openai.types.chat.ChatCompletion.model_validate(reply.to_dict())
 
@@ -147,6 +148,7 @@ def test_streamed_text_equals_whole_text_at_stops_across_steps(server, alone):
     wide = [at for at, letter in enumerate(free.text) if not letter.isascii() and letter != "\ufffd" and at > 1]
     assert len(wide) >= 2 and max(free.step_lengths) > 2
     stops = [[], *([free.text[at - 1 : at + 2]] for at in wide[:3]), [free.text[8:30], free.text[20:23]]]
+    chat(server, max_tokens=1)  # so that all find the prompt in the cache
     stops += [[free.text[at : at + 3]] for at in range(6)] + [[free.text[-4:] + "never"]]
     for stop in stops:
         expected = alone(HELLO, ignore_eos=True, stop=stop, **fields)
@@ -292,6 +294,16 @@ def test_a_bad_field_gets_a_400_that_names_it(server):
     assert server.ask(TEXT, {"prompt": [1] * 2**20}).status_code == 413
 
 
+def test_usage_counts_cached_tokens_once_for_a_prompt_and_only_under_one_salt(server, alone):
+    messages, before = user("A question that no other test asks."), server.metrics()["cached_tokens_total"]
+    expected = alone(messages, max_tokens=5, temperature=0)
+    salts = [{}, {}, {"cache_salt": "a"}, {"cache_salt": "b"}, {"cache_salt": "a"}]
+    replies = [chat(server, messages, max_tokens=5, temperature=0, n=2, extra_body=salt) for salt in salts]
+    assert {choice.message.content for reply in replies for choice in reply.choices} == {expected.text}
+    assert [reply.usage.prompt_tokens_details.cached_tokens for reply in replies] == [0, 48, 0, 0, 48]
+    wait_until(lambda: server.metrics()["cached_tokens_total"] - before == 96)
+
+
 def test_metrics_count_drafts_by_position(server, alone):
     wait_until(server.is_idle)
     before, out = server.metrics(), alone(HELLO, max_tokens=60, seed=1, temperature=2)
@@ -372,9 +384,9 @@ def test_under_load_each_request_gets_what_it_gets_alone(server, alone):
 
 def test_sigterm_lets_running_and_queued_requests_finish(server):
     engine = server.engine_process()
-    with closing(server.send(TEXT, LONG | {"n": 4, "prompt": "a" * 300, "max_tokens": 200})) as connection:
+    with closing(server.send(TEXT, LONG | {"n": 4, "max_tokens": 450})) as connection:
         wait_until(lambda: server.metrics()["queue_depth"] == 1)
         for process in (engine, server.process):  # as a service manager signals them
             process.send_signal(signal.SIGTERM)
-        assert json.load(connection.getresponse())["usage"]["completion_tokens"] == 4 * 200
+        assert json.load(connection.getresponse())["usage"]["completion_tokens"] == 4 * 450
     assert server.process.wait(60) == 0 and not engine.is_running()

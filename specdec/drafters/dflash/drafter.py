@@ -19,6 +19,7 @@ class DFlashDrafter(TrainedDrafter):
     """The block's keys share cells with the context that will replace them once the target has read the window."""
 
     graph_safe = True
+    shares_prefixes = True
     config: DFlashConfig
     model: DFlashModel
 

@@ -12,6 +12,7 @@ from specdec.targets.target import Target
 
 
 class DSparkDrafter(DFlashDrafter):
+    shares_prefixes = True
     config: DSparkConfig
     model: DSpark
 

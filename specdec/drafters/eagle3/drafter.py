@@ -1,5 +1,6 @@
 """EAGLE-3 behind the engine's interface."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -29,6 +30,8 @@ class Eagle3Drafter(TrainedDrafter):
     """
 
     graph_safe = True
+    shares_prefixes = True
+    cell_lookahead = 1
     checkpoint: "Eagle3Checkpoint"
 
     def cached_per_token(self, target: Target) -> int:
@@ -45,15 +48,26 @@ class Eagle3Drafter(TrainedDrafter):
         self.cache = KVCache(layout, len(self.config.windows), shape.kv_heads, shape.head_dim)
         self.last_states = torch.zeros(layout.slots, shape.hidden, device=layout.device, dtype=layout.dtype)
         self.proposed = False  # in this step, which has then written the waiting rows
+        self.has_begun = torch.zeros(layout.slots, device=layout.device, dtype=torch.bool)
+
+    def reset(self, slot: int) -> None:
+        self.has_begun[slot].zero_()
 
     def observe(self, batch: Batch, tokens: Tensor, features: Tensor) -> None:
-        if not self.proposed:  # at the start of a prompt this writes cell 0, which is replaced below
-            [waiting] = chain_attention(self.ops, self.cache, self.model.rotary, batch, rounds=1)
+        if not self.proposed:
+            rows = self.without_first_chunks(batch) if batch.is_prefill else batch
+            [waiting] = chain_attention(self.ops, self.cache, self.model.rotary, rows, rounds=1)
             self.remember(tokens[batch.offsets[:-1]], self.last_states[batch.slots], waiting)
         self.proposed, self.states = False, self.model.fc(self.model.normed(features))
         # A drafter's positions are plain indices, with image targets too.
         attend = PagedAttention(self.ops, self.cache, batch, self.model.rotary(batch.indices, self.ops))
         self.remember(tokens.roll(-1), self.states, attend)
+
+    def without_first_chunks(self, batch: Batch) -> Batch:
+        """They become padding rows: no row waits for them, and the cell before them is a shared one, if any."""
+        has_begun, padding_slot = self.has_begun[batch.slots], len(self.has_begun) - 1
+        self.has_begun.index_fill_(0, batch.slots, True)
+        return replace(batch, slots=torch.where(has_begun, batch.slots, padding_slot), starts=batch.starts * has_begun)
 
     def commit(self, batch: Batch, kept: Tensor) -> None:
         newest = self.states[batch.offsets[:-1] + kept - 1]
