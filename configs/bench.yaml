@@ -7,8 +7,8 @@ seed: 0
 device: auto  # auto, cpu, cuda or cuda:N
 suites: ${by_device:[kernels,memory],[decode,ladder,profile,kernels,memory,check]}
 
-standard:  # of decode, ladder, profile and check: the real engine, with random weights
-  shape: qwen3.5-4b  # qwen3-30b-a3b, qwen3.5-35b-a3b, or a folder with a target's config.json and a drafter.json
+standard:  # of decode, ladder, profile, check, serving and first_token: the real engine, with random weights
+  shape: qwen3.5-4b  # qwen3-8b, qwen3-30b-a3b, qwen3.5-35b-a3b, or a folder with a config.json and a drafter.json
   dtype: auto
   batch_sizes: [1, 8]
   prompt_tokens: 2048
@@ -16,7 +16,7 @@ standard:  # of decode, ladder, profile and check: the real engine, with random 
   fewest_kept: 8  # a step keeps from this many tokens to the whole block
   temperature: 0.0
   top_p: 1.0
-  setup:  # of decode, profile and check
+  setup:  # of all but the ladder
     drafter: dflash2
     recurrent_cache: replay
     backend: auto
@@ -33,6 +33,13 @@ standard:  # of decode, ladder, profile and check: the real engine, with random 
     CUDA kernel: {backend: cuda}
     fused quantization: {fuse_quantization: true}
     overlapped host work: {overlap: true}
+
+serving:  # of the suites serving and first_token, which take the models and the lengths from `standard`
+  rates: [4, 8, 16]  # requests a second
+  requests: 100  # at each rate
+  max_batch: 32
+  shared_tokens: 0  # that all prompts begin with
+  first_token_lengths: [64, 2048, 8192]  # of first_token's prompts
 
 recurrent:  # the Gated DeltaNet layers to measure; these are Qwen3.5-4B's
   layers: 24

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,12 @@ from specdec.bench.profile import profile_steps
 from specdec.bench.quantized import QuantizedSettings, time_fusions, time_gemms
 from specdec.bench.recurrent import RecurrentSettings, measure_memory, time_kernels
 from specdec.bench.server import ServerBenchSettings, compare_with_engine
+from specdec.bench.serving import ServingSettings, time_first_tokens, time_serving
 from specdec.bench.training import TrainingBenchSettings, time_training
 from specdec.data.samples import file_digest
 from specdec.errors import require, require_choice
 from specdec.hardware import choose_device, describe_device
-from specdec.keys import PathText
+from specdec.keys import PathText, defaults
 from specdec.report.terminal import print_rows
 from specdec.storage.claim import claimed
 from specdec.storage.files import write_json
@@ -43,6 +44,7 @@ class BenchSettings:
     server: ServerBenchSettings
     quantized: QuantizedSettings
     drafts: DraftsSettings
+    serving: ServingSettings = field(default_factory=lambda: ServingSettings(**defaults("bench")["serving"]))
 
     def __post_init__(self) -> None:
         require(0 <= self.seed < 2**31, f"seed is {self.seed}: give an integer from 0 to {2**31 - 1}.")
@@ -54,8 +56,8 @@ class BenchSettings:
 @dataclass
 class Suite:
     title: str
-    group: str  # of the keys that `run` gets
-    run: Callable[[Any, torch.device], list[dict[str, Any]]]
+    groups: str  # of the keys that `run` gets before the device, with spaces between
+    run: Callable[..., list[dict[str, Any]]]
     needs_gpu: bool = False
     reads_models: bool = False  # then it is never recalled, since their weights and data may have changed
 
@@ -66,6 +68,8 @@ SUITES = {
     "ladder": Suite(f"The ladder, {FORCED}", "standard", time_ladder, needs_gpu=True),
     "profile": Suite(f"A step, {FORCED}", "standard", profile_steps, needs_gpu=True),
     "check": Suite("Unforced, with random weights", "standard", check_decoding),
+    "serving": Suite(f"Random arrivals, {FORCED}", "standard serving", time_serving),
+    "first_token": Suite("One request's first token, with random weights", "standard serving", time_first_tokens),
     "kernels": Suite("Recurrent kernels, per layer", "recurrent", time_kernels, needs_gpu=True),
     "memory": Suite("Recurrent memory, per request", "recurrent", lambda settings, _: measure_memory(settings)),
     "training": Suite("A training step", "training", time_training),
@@ -94,7 +98,8 @@ def main(settings: BenchSettings) -> None:
                 torch.manual_seed(settings.seed)
                 suite = SUITES[name]
                 recall = compute_anew if suite.reads_models else stages.recall
-                results[name] = recall(name, partial(suite.run, getattr(settings, suite.group), device))
+                groups = [getattr(settings, group) for group in suite.groups.split()]
+                results[name] = recall(name, partial(suite.run, *groups, device))
                 print_rows(suite.title, results[name])
                 # After each suite, so that one that fails loses none of the others.
                 write_json(path, {"format_version": FORMAT_VERSION, **about, "skipped": skipped, "suites": results})
