@@ -56,7 +56,8 @@ def new_engine(workload: Workload, max_batch: int, max_len: int) -> Engine:
 
 def serve(engine: Engine, prompts: list[list[int]], params: SamplingParams, delays: Sequence[float]) -> list[Served]:
     """Each prompt arrives `delays` seconds after the start, however far behind the engine is."""
-    began, served = perf_counter(), {}
+    served: dict[int, Served] = {}
+    began = perf_counter()
     coming = deque((began + delay, prompt) for delay, prompt in zip(delays, prompts, strict=True))
     while coming or engine.busy:
         if not engine.busy:

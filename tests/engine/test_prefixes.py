@@ -9,6 +9,7 @@ import torch
 from tiny import save_drafter, save_target
 from tiny_eagle3 import random_eagle3
 from tiny_hybrid import FULL, LINEAR, chat, noise, save_hybrid
+from tiny_qwen_vl import save_qwen_vl
 from tiny_vision import save_image_target
 
 from specdec import DFlashDrafter, Drafter, Engine, SamplingParams, SpecdecError
@@ -33,6 +34,7 @@ SAVERS = {
     "dense": lambda folder: save_target(folder, "qwen3"),
     "generic": lambda folder: save_target(folder, "gemma2", sliding_window=20),
     "hybrid": lambda folder: save_hybrid(folder, images=True, layer_types=[LINEAR, FULL, LINEAR]),
+    "deepstack": lambda folder: save_qwen_vl(folder, "qwen3_vl"),
     "tiled": save_image_target,
 }
 
@@ -229,7 +231,7 @@ def test_saved_states_take_no_memory_from_requests(build, monkeypatch):
         assert cached(one_by_one(engine, [TEXT[:40]] * 2)) == [0, found]
 
 
-@pytest.mark.parametrize("model", ["tiled", "hybrid"])
+@pytest.mark.parametrize("model", ["tiled", "hybrid", "deepstack"])
 def test_images_count_by_their_content(build, model):
     first, other = noise(48, 40), noise(48, 40)
     other.putpixel((0, 0), (0, 0, 0))
