@@ -16,6 +16,7 @@ standard:  # of decode, ladder, profile, check, serving and first_token: the rea
   fewest_kept: 8  # a step keeps from this many tokens to the whole block
   temperature: 0.0
   top_p: 1.0
+  exact: null  # as engine.exact
   setup:  # of all but the ladder
     drafter: dflash2
     recurrent_cache: replay

@@ -2,6 +2,7 @@ import os
 import sys
 from importlib import import_module
 
+import numpy as np
 import pytest
 import torch
 
@@ -44,6 +45,18 @@ def interpreter_loop_bounds(monkeypatch):
 
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor_and_index)
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_splat", splat_keeping_booleans)
+
+
+@pytest.fixture
+def ordered_products(monkeypatch, interpreter_loop_bounds):
+    """The interpreter's products are BLAS's, whose order follows a row's place. A GPU goes along the depth in each."""
+    from triton.runtime import interpreter
+
+    def dot(builder, a, b, total, *options):
+        terms = a.data.astype(np.float32).T[:, :, None] * b.data.astype(np.float32)[:, None]
+        return interpreter.TensorHandle(sum(terms, total.data), total.dtype.scalar)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
 
 
 def pytest_runtest_setup(item):

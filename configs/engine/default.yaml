@@ -13,3 +13,4 @@ tree_nodes: null  # with the anchor; under auto, the most; null: 64, or 32 on a 
 hint_tokens: null  # the most that a step takes from a hint, or 0 for none; null: all that fit, or 15 without a drafter
 prefix_cache: true  # skip the start of a prompt that an earlier one had; evaluation never does
 saved_states: 16  # the most recurrent states that the prefix cache keeps of a hybrid target
+exact: null  # true: the same output to the bit with any drafter and batch, on a GPU; null: off

@@ -59,6 +59,7 @@ class StandardSettings:
     top_p: float
     setup: Setup
     ladder: dict[str, dict[str, Any]]
+    exact: bool | None = None
 
     def __post_init__(self) -> None:
         require_positive("standard", self, "prompt_tokens", "new_tokens", "fewest_kept")
@@ -127,6 +128,7 @@ class Workload:
             recurrent_cache=setup.recurrent_cache,
             drafter_format=setup.format,
             prefix_cache=False,
+            exact=settings.exact,
         )
 
     def budget(self, batch: int) -> int:

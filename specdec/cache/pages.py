@@ -28,6 +28,7 @@ class CacheLayout:
     window: int = 1  # the most tokens that a step verifies
     recurrent_cache: str = "replay"  # the kind, for hybrid targets
     saved_states: int = 0  # how many states of a hybrid target the prefix cache has room for
+    exact: bool = False  # whether the target runs on the kernels whose order of summation is fixed
 
     @property
     def cells(self) -> int:

@@ -82,11 +82,13 @@ class RecurrentCache(ABC):
 class ReplayCache(RecurrentCache):
     """ReplaySSM: one checkpoint per request, and a ring of the tokens since."""
 
+    rounds_updates = True  # to the model's type
+
     def __init__(self, layout: CacheLayout, layers: int, shape: DeltaShape, window: int, ops: Ops) -> None:
         super().__init__(layout, layers, shape, window, ops)
         size, heads = ring_size(window), shape.value_heads
         # An update is divided by its key's norm, which float16 lacks the range for.
-        update_dtype = self.state_dtype if layout.dtype == torch.float16 else layout.dtype
+        update_dtype = layout.dtype if self.rounds_updates and layout.dtype != torch.float16 else self.state_dtype
         (self.folded,) = self.allocate(1, (), torch.int64)
         self.parts = (
             self.allocate(layers, (heads, shape.key_dim, shape.value_dim), self.state_dtype),
@@ -113,6 +115,19 @@ class ReplayCache(RecurrentCache):
     def store(self, layer: int, slots: Tensor, lengths: Tensor, states: Tensor) -> None:
         self.rings[layer].checkpoint[slots] = states
         self.folded[slots] = lengths
+
+
+class ScanCache(ReplayCache):
+    """For the exact ops, whose `replay_verify` goes token by token, reads prompts too, and folds at every step."""
+
+    rounds_updates = False
+
+    def prefill(self, layer: int, inputs: DeltaInputs, batch: Batch) -> Tensor:
+        self.folded[batch.slots] = batch.starts + batch.offsets.diff()
+        return self.ops.replay_verify(inputs, self.rings[layer], batch)
+
+    def commit(self, batch: Batch) -> None:
+        self.folded[batch.slots] = batch.starts
 
 
 class SnapshotCache(RecurrentCache):

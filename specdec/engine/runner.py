@@ -22,6 +22,7 @@ from specdec.ops.tree import Growth, Tree, levels_of
 from specdec.sampling.logprobs import append_logprobs
 from specdec.sampling.rules import Rules, RuleTables
 from specdec.sampling.sampler import Mode, Sampler
+from specdec.targets.exact import exact_target
 from specdec.targets.target import Target
 from specdec.targets.vision import MRopeTower
 
@@ -82,7 +83,8 @@ class Runner:
         self, target: Target, drafter: Drafter, layout: CacheLayout, *, pauses: bool, needs_trees: bool
     ) -> None:
         """With `pauses`, steps of NO_DRAFT leave the drafter out, and go into a backlog for it."""
-        self.decoder, self.vision, self.ops = target.decoder, target.vision, target.decoder.ops
+        own = exact_target(target) if layout.exact else target
+        self.decoder, self.vision, self.ops = own.decoder, own.vision, own.decoder.ops
         self.given_drafter = drafter
         self.claim = drafter._claim = object()
         drafter.attach(target, layout)

@@ -11,6 +11,7 @@ from specdec.hardware import free_bytes
 from specdec.ops.tree import MAX_NODES
 from specdec.quant.layers import FORMATS
 from specdec.targets.config import TargetConfig
+from specdec.targets.exact import why_inexact
 from specdec.targets.target import Target
 
 log = logging.getLogger(__name__)
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 DEFAULT_MAX_LEN = 4096
 CACHE_SHARE_OF_FREE_MEMORY = 0.8
 HINT_TOKENS = 15
+SMALLEST_EXACT_PAGE = 64  # a tile of keys
 SMALLER_TREES = (8, 16, 32)  # that the automatic choice has beside the largest
 
 
@@ -38,6 +40,7 @@ class EngineSettings:
     hint_tokens: int | None = None  # the most that a step takes from a hint; by default what the drafter has room for
     prefix_cache: bool = True  # skip the start of a prompt that an earlier one had, if the drafter `shares_prefixes`
     saved_states: int = 16  # the most recurrent states that the prefix cache keeps of a hybrid target
+    exact: bool | None = None  # the same logits to the bit, with any draft and batch; by default off
 
     def __post_init__(self) -> None:
         for name in ("max_batch", "max_len", "cache_tokens", "page_size", "prefill_tokens", "saved_states"):
@@ -54,6 +57,10 @@ class EngineSettings:
         for name, allowed in (("tree_nodes", range(2, MAX_NODES + 1)), ("hint_tokens", range(MAX_NODES))):
             fits = (value := getattr(self, name)) is None or (isinstance(value, int) and value in allowed)
             require(fits, f"{name} is {value!r}: give {allowed[0]} to {allowed[-1]}.")
+        require(isinstance(self.exact, bool | None), f"exact is {self.exact!r}: give true, false or null.")
+        if self.exact:
+            least = SMALLEST_EXACT_PAGE
+            require(size >= least, f"Exact decoding needs a page_size of {least} or more, not {size}: raise it.")
         if self.draft == "chain":
             require(self.tree_nodes is None, "tree_nodes does nothing for chains: set draft to tree or auto.")
 
@@ -130,12 +137,26 @@ class EngineSettings:
             log.warning("%s, so its output may degrade there", excess)
         return self.max_len
 
+    def is_exact(self, target: Target) -> bool:
+        """A target that cannot be is refused only if that was asked for."""
+        if not self.exact:
+            return False
+        obstacle = why_inexact(target.decoder)
+        require(obstacle is None, f"Decoding cannot be exact, since {obstacle}: unset exact.")
+        require(
+            not target.config.is_hybrid or self.recurrent_cache == "replay",
+            f"Decoding cannot be exact with the recurrent_cache {self.recurrent_cache}: use replay, or unset exact.",
+        )
+        return True
+
     def layout(self, target: Target, drafter: Drafter, max_len: int) -> CacheLayout:
         window = max(drafter.block_size, *(draft.nodes for draft in self.drafts(target.config, drafter)))
         pages_per_slot = -(-(max_len + window) // self.page_size)
         # One more slot and one more page take the padding rows.
         sizes = self.max_batch + 1, 1, self.page_size, pages_per_slot
-        layout = CacheLayout(*sizes, target.device, target.dtype, window, self.recurrent_cache)
+        layout = CacheLayout(
+            *sizes, target.device, target.dtype, window, self.recurrent_cache, exact=self.is_exact(target)
+        )
         # Asked first, since a drafter may load its weights to answer.
         cached_per_token = target.decoder.cached_per_token + drafter.cached_per_token(target)
         room = int(CACHE_SHARE_OF_FREE_MEMORY * free_bytes(target.device))

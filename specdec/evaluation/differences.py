@@ -72,6 +72,8 @@ def find_differences(
     """
     if not (pairs := [pair for pair in pairs if pair.plain != pair.speculative]):
         return []
+    if settings.is_exact(target):  # so rounding excuses nothing
+        return [first_difference(pair) for pair in pairs]
     judge = keep("judge", lambda: Judge(target, settings, min(settings.max_batch, OUTPUTS_AT_ONCE)))
     found = doubts_of(pairs, judge, lambda: keep("float32 judge", lambda: float32_judge(judge, settings)))
     later_doubts = [doubt for first, *later in found if first.near_tie for doubt in later]
@@ -87,12 +89,16 @@ def find_differences(
     return differences
 
 
+def first_difference(pair: Pair) -> Difference:
+    places = enumerate(zip_longest(pair.plain, pair.speculative))
+    return next(Difference(pair.name, pair.batch_size, at, a, b) for at, (a, b) in places if a != b)
+
+
 def doubts_of(pairs: Sequence[Pair], judge: Judge, wide_judge: Callable[[], Judge | None]) -> list[list[Difference]]:
     """For each pair its first difference, and then each token from there on that is past its bound."""
     doubts, cases = [], {}
     for number, pair in enumerate(pairs):
-        places = enumerate(zip_longest(pair.plain, pair.speculative))
-        first = next(Difference(pair.name, pair.batch_size, at, a, b) for at, (a, b) in places if a != b)
+        first = first_difference(pair)
         doubts.append([first])
         end = proper_length(pair, judge.target, judge.engine.max_len)
         if first.plain_token is not None and first.speculative_token is not None and first.index < end:

@@ -82,6 +82,7 @@ def evaluate(
     if params.temperature and params.seed is None:  # outputs can be compared only if they share their draws
         params.seed = recall("seed", lambda: secrets.randbelow(2**31))
     decoded: dict[Run, list[Decoded]] = {}
+    exact = engine.is_exact(target)
 
     def decode_anew(run: Run) -> list[dict[str, Any]]:
         slots = engine.max_batch if run[:2] == everything[:2] else run.batch_size
@@ -99,7 +100,9 @@ def evaluate(
         return decoded[run]
 
     def pairs_of(run: Run) -> Iterator[Pair]:
-        for number, plain, drafted in zip(run.numbers, outputs_of(run.plain), outputs_of(run), strict=True):
+        """In exact decoding the batch must not matter either, so one plain run is the measure of all."""
+        measure = [outputs_of(everything.plain)[n] for n in run.numbers] if exact else outputs_of(run.plain)
+        for number, plain, drafted in zip(run.numbers, measure, outputs_of(run), strict=True):
             seeded = params.for_request(number)
             yield Pair(names[number], run.batch_size, prompts[number], plain.token_ids, drafted.token_ids, seeded)
 
@@ -137,7 +140,7 @@ def evaluate(
         with_hints = {"prompts": count, "acceptance_length": found.length, "acceptance_interval": found.interval}
         with_hints["speeds"] = time_each_batch_size(hints=True)
 
-    pairs = [pair for run in list(decoded) if run.drafted for pair in pairs_of(run)]
+    pairs = [pair for run in list(decoded) if run.drafted or exact for pair in pairs_of(run)]
     differences = recall(
         "differences", lambda: [asdict(found) for found in find_differences(target, engine, pairs, keep)]
     )
@@ -152,6 +155,7 @@ def evaluate(
         "loops": sum(output["loop"] for output in described),
         "identical": identical,
         "lossless": all(difference["near_tie"] for difference in differences),
+        "exact": exact,
         "block_size": block_size,
         "draft": engine.draft,
         "drafts_per_step": fmean(count for i in counted for count in outputs[i].step_drafts),

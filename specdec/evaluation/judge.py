@@ -32,7 +32,7 @@ ROUTER_TIE = 2.0**-7  # of a token's largest router logit: one or two BF16 steps
 class Judge:
     def __init__(self, target: Target, settings: EngineSettings, batch: int = 1) -> None:
         self.target, self.recorder = target, FeatureRecorder([target.config.layers - 1])
-        alone = replace(settings, max_batch=batch, cache_tokens=None, graphs=False, overlap=False)
+        alone = replace(settings, max_batch=batch, cache_tokens=None, graphs=False, overlap=False, exact=False)
         self.engine = Engine(target, self.recorder, alone)
         rules = target.frontend.generation.rules
         self.rules = None if rules == Rules() else RuleTables(rules, target.config.vocab_size, target.device)

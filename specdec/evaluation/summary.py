@@ -36,7 +36,9 @@ def print_summary(result: dict[str, Any], path: Path) -> None:
     if theirs := result["transformers_tokens_per_second"]:
         table.add_row("transformers, batch 1", f"{theirs:,.1f} tokens/s")
     table.add_row("Identical outputs", f"{result['identical']} of {result['prompts']}")
-    if differences := result["differences"]:
+    if result.get("exact"):
+        table.add_row("Exact decoding", f"{len(result['differences'])} outputs differ, timed runs included")
+    elif differences := result["differences"]:
         ties, widest = sum(d["near_tie"] for d in differences), max(d["logit_gap"] or 0 for d in differences)
         table.add_row(
             "Near-ties", f"{ties} of {len(differences)} differences, timed runs included; widest {widest:.3f}"
@@ -64,6 +66,7 @@ def require_lossless(result: dict[str, Any]) -> None:
         if not found["near_tie"]:
             ended = found["plain_token"] is None or found["speculative_token"] is None
             why = "where it ends wrongly" if ended else f"where the logit gap {found['logit_gap']} is no near-tie"
+            why = "and exact decoding allows no difference" if result.get("exact") else why
             raise SpecdecError(
                 f"Decoding was not lossless: {found['name']} leaves plain decoding at token {found['index']}, {why}. "
                 "Report this fault with eval.json."

@@ -78,8 +78,9 @@ def drafting_settings(job: Job, path: str | Path | None) -> dict[str, Any]:
 
 
 def measured_settings(engine: EngineSettings) -> dict[str, Any]:
-    """Without those of the prefix cache, which no stored figure depends on."""
-    return {key: value for key, value in asdict(engine).items() if key not in ("prefix_cache", "saved_states")}
+    """Without those of the prefix cache, which no stored figure depends on, and without `exact` if it is off."""
+    left_out = ["prefix_cache", "saved_states", *([] if engine.exact else ["exact"])]
+    return {key: value for key, value in asdict(engine).items() if key not in left_out}
 
 
 def execution_settings(job: Job) -> dict[str, Any]:

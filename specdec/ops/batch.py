@@ -41,6 +41,14 @@ class Batch:
         indices = torch.arange(int(last.max()) + 1, device=last.device).minimum(last[:, None])
         return locate(self.page_table, self.page_size, self.slots[:, None], indices)
 
+    @cached_property
+    def path_cells(self) -> Tensor:
+        """[R, T, T] in trees, the cells from the anchor down to each node, and after those the row's last cell."""
+        assert self.ancestors is not None
+        nodes = torch.arange(self.width, device=self.cells.device)
+        paths = torch.where(lineage(self.ancestors), nodes, self.width - 1).sort(dim=2).values
+        return self.cells.view(-1, self.width).gather(1, paths.flatten(1)).view(paths.shape)
+
 
 def lineage(ancestors: Tensor) -> Tensor:
     """The bits of ancestors [R, T] as booleans [R, T, T]."""

@@ -18,13 +18,16 @@ from specdec.ops.card import card_of
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
-def launcher(kernel: triton.JITFunction, *grid: int, early: bool = True) -> Callable[..., None]:
-    """Triton's `kernel[grid]`, with the options that suit the card of the tensors that it is called with."""
+def launcher(kernel: triton.JITFunction, *grid: int, early: bool = True, fuses: bool = True) -> Callable[..., None]:
+    """Triton's `kernel[grid]`, with the options that suit the card of the tensors that it is called with.
+
+    Without `fuses`, only `tl.fma` fuses, so that the same lines round alike wherever they are compiled.
+    """
 
     def launch(*arguments: object, **options: object) -> None:
         card = card_of(next(x.device for x in arguments if isinstance(x, Tensor)))
         # Fusing a product with a sum changes the rounding, and Triton's default for that depends on its version.
-        kernel[grid](*arguments, **options, launch_pdl=early and card.launches_early, enable_fp_fusion=True)
+        kernel[grid](*arguments, **options, launch_pdl=early and card.launches_early, enable_fp_fusion=fuses)
 
     return launch
 

@@ -7,7 +7,7 @@ import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -76,6 +76,20 @@ def load_ops(backend: str) -> Ops:
         linears = {"linear": gemms.linear, "quantized_linear": gemms.quantized_linear}
         return replace(ops, replay_verify=verify.replay_verify, **linears)
     return ops
+
+
+def exact_ops(ops: Ops) -> Ops:
+    """A table of kernels in which no token's sums depend on the rest of its pass. Most ops are so already."""
+    attention, scan = (import_module(f"specdec.ops.{name}.exact") for name in ("attention", "replay_verify"))
+    return replace(
+        ops,
+        attention=attention.attention,
+        # Its order follows the logits' type, which another request's penalty would otherwise widen.
+        cutoff=lambda logits, *controls: ops.cutoff(logits.float(), *controls),
+        linear=partial(ops.linear, exact=True),
+        quantized_linear=partial(ops.quantized_linear, exact=True),
+        replay_verify=scan.replay_verify,
+    )
 
 
 def choose_ops(backend: str, device: torch.device, dtype: torch.dtype) -> Ops:

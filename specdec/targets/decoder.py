@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from specdec.cache.pages import CacheLayout, KVCache
-from specdec.cache.recurrent import RECURRENT_CACHES, HybridCache, RecurrentCache, SavedStates
+from specdec.cache.recurrent import RECURRENT_CACHES, HybridCache, RecurrentCache, SavedStates, ScanCache
 from specdec.layers.attention import Attention, PagedAttention
 from specdec.layers.delta import GatedDeltaNet
 from specdec.layers.fusion import load_weights
@@ -111,6 +111,6 @@ class Decoder(nn.Module):
         return one.states.nbytes + one.histories.nbytes
 
     def states(self, layout: CacheLayout) -> RecurrentCache:
-        config, kind = self.config, RECURRENT_CACHES[layout.recurrent_cache]
+        config, kind = self.config, ScanCache if layout.exact else RECURRENT_CACHES[layout.recurrent_cache]
         assert config.shape.delta is not None
         return kind(layout, sum(config.recurrent), config.shape.delta, layout.window, self.ops)

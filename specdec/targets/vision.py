@@ -39,6 +39,10 @@ class VisionTower(nn.Module, ABC):
         """Puts all of a batch's rows [n, H] at `places` [n] among its embeddings [N, H]."""
         embeddings[places] = rows
 
+    @abstractmethod
+    def exact(self) -> "VisionTower":
+        """One with the same weights, and passes whose size no other image changes. Libraries choose kernels by it."""
+
     def normalize(self, tiles: Tensor) -> Tensor:
         """Tiles travel as bytes, a quarter of the size, and are scaled here as the processor would have."""
         return (tiles.float() * self.scale - self.mean) / self.std
@@ -48,6 +52,10 @@ class MRopeTower(VisionTower):
     """Of a target with M-RoPE, where an image's tokens have their row and column for positions."""
 
     token_side: int  # in pixels
+
+    def exact(self) -> "MRopeTower":
+        """Each image has a pass of its own already."""
+        return self
 
     def grid(self, image: Tensor) -> tuple[int, int]:
         """Rows and columns of tokens."""

@@ -9,44 +9,56 @@ from torch import Tensor
 from specdec.ops import nvrtc
 from specdec.ops.card import card_of
 from specdec.ops.formats import Activations, Quantized
-from specdec.ops.linear import reference
-from specdec.ops.linear.tiling import LINE, MOST_SHARED_BYTES, Tiling, choose_tiling
+from specdec.ops.linear import kernel as plain
+from specdec.ops.linear.tiling import LINE, MOST_FP4_TOKENS, MOST_SHARED_BYTES, Tiling, choose_tiling
 from specdec.ops.quantized_linear import kernel
 
 log = logging.getLogger(__name__)
 
-# Beyond these, a product is bound by arithmetic, and the other kernels are as fast.
-MOST_ROWS = {"bf16": 128, "fp8": 2**20, "nvfp4": 32}
+# Beyond these, a product is bound by arithmetic, and the other kernels are as fast. An exact one stays all the same.
+MOST_ROWS = {"bf16": 128, "fp8": 2**20, "nvfp4": MOST_FP4_TOKENS}
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if x.ndim == 2 and weight.dtype == torch.bfloat16 and not torch.is_grad_enabled() and fits("bf16", x, weight):
-        return multiply("bf16", x, weight, bias=bias)
-    return reference.linear(x, weight, bias)
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, exact: bool = False) -> Tensor:
+    """With `exact`, a row's result does not depend on how many others there are."""
+    if (
+        x.ndim == 2
+        and weight.dtype == torch.bfloat16
+        and not torch.is_grad_enabled()
+        and fits("bf16", x, weight, exact)
+    ):
+        return multiply("bf16", x, weight, bias=bias, exact=exact)
+    return plain.linear(x, weight, bias, exact)
 
 
 def quantized_linear(
-    x: Activations, weight: Quantized, bias: Tensor | None, launch: kernel.Launch | None = None
+    x: Activations, weight: Quantized, bias: Tensor | None, launch: kernel.Launch | None = None, exact: bool = False
 ) -> Tensor:
     """With a `launch`, the Triton kernel that it describes."""
     if launch is None and x.dtype == torch.bfloat16 and weight.tile_scales is None:
-        if isinstance(x, Quantized) and x.format == "fp8" and fits("fp8", x.codes, weight.codes):
-            return multiply("fp8", x.codes, weight.codes, None, x.row_scales, weight.row_scales, bias)
+        if isinstance(x, Quantized) and x.format == "fp8" and fits("fp8", x.codes, weight.codes, exact):
+            return multiply("fp8", x.codes, weight.codes, None, x.row_scales, weight.row_scales, bias, exact=exact)
         blocks = weight.block_scales
-        if isinstance(x, Tensor) and blocks is not None and fits("nvfp4", x, weight.codes) and scales_fit(x, blocks):
-            return multiply("nvfp4", x, weight.codes, blocks, None, weight.row_scales, bias)
-    return kernel.quantized_linear(x, weight, bias, launch)
+        if (
+            isinstance(x, Tensor)
+            and blocks is not None
+            and fits("nvfp4", x, weight.codes, exact)
+            and scales_fit(x, blocks, exact)
+        ):
+            return multiply("nvfp4", x, weight.codes, blocks, None, weight.row_scales, bias, exact=exact)
+    return kernel.quantized_linear(x, weight, bias, launch, exact)
 
 
-def fits(operands: str, x: Tensor, weight: Tensor) -> bool:
-    sized = 0 < len(x) <= MOST_ROWS[operands] and len(weight) % 4 == 0
+def fits(operands: str, x: Tensor, weight: Tensor, exact: bool) -> bool:
+    sized = len(x) > 0 and (exact or len(x) <= MOST_ROWS[operands]) and len(weight) % 4 == 0
     alike = operands != "bf16" or (x.dtype, x.shape[1]) == (weight.dtype, weight.shape[1])
     return sized and alike and can_copy(x) and can_copy(weight) and serves(x.device)
 
 
-def scales_fit(x: Tensor, blocks: Tensor) -> bool:
+def scales_fit(x: Tensor, blocks: Tensor, exact: bool) -> bool:
     """A block holds all of its NVFP4 scales, and copies 16 at a time."""
-    tiling = choose_tiling("nvfp4", len(x), len(blocks), blocks.shape[1] // 16, card_of(x.device).processors)
+    rows = MOST_FP4_TOKENS if exact else len(x)
+    tiling = choose_tiling("nvfp4", rows, len(blocks), blocks.shape[1] // 16, card_of(x.device).processors)
     return blocks.is_contiguous() and can_copy(blocks) and tiling.shared_bytes <= MOST_SHARED_BYTES
 
 
@@ -75,10 +87,11 @@ def multiply(
     channel_scales: Tensor | None = None,
     bias: Tensor | None = None,
     tiling: Tiling | None = None,
+    exact: bool = False,
 ) -> Tensor:
     """The weight, its scales and the bias are read early, so no kernel of ours may have just written them."""
     rows, channels, steps = len(x), len(weight), -(-weight.shape[1] * weight.itemsize // LINE)
-    tiling = tiling or choose_tiling(operands, rows, channels, steps, card_of(x.device).processors)
+    tiling = tiling or choose_tiling(operands, rows, channels, steps, card_of(x.device).processors, exact)
     boxes = [
         nvrtc.tensor_map(x, tiling.tokens),
         nvrtc.tensor_map(weight, tiling.channels),

@@ -8,6 +8,8 @@ FOLDER = Path(__file__).parent
 LINE = 128  # bytes of each weight row that a stage holds
 MOST_SHARED_BYTES = 227 * 1024
 SMALL_WEIGHT_BYTES = 2**22
+MOST_FP4_TOKENS = 32  # of a block
+BAND_ROWS = 2048
 INSTRUCTIONS = {"bf16": ("k16.f32.bf16.bf16", ", 0, 0"), "fp8": ("k32.f32.e4m3.e4m3", "")}
 
 
@@ -23,6 +25,7 @@ class Tiling:
     room: int = 208  # KiB of shared memory
     groups: int = 1  # with nvfp4, a team has four warps for each even share of the channels
     teams: int = 1
+    banded: bool = False  # whether a band of rows meets all channels before the next, and so stays in the L2 cache
 
     @property
     def fp4(self) -> bool:
@@ -54,7 +57,8 @@ class Tiling:
         return max(reach, max(self.stages * self.stage_bytes, parts) + rest)
 
     def grid(self, rows: int, channels: int) -> tuple[int, int, int]:
-        return self.splits * -(-rows // self.tokens), -(-channels // self.channels), 1
+        bands = -(-rows // BAND_ROWS) if self.banded else 1
+        return self.splits * -(-rows // (self.tokens * bands)), -(-channels // self.channels), bands
 
     def source(self) -> str:
         definitions = {
@@ -62,6 +66,7 @@ class Tiling:
             "TOKENS": self.tokens,
             "CHANNELS": self.channels,
             "SPLITS": self.splits,
+            "BANDED": int(self.banded),
             "WARPS": self.warps,
             "TEAMS": self.teams,
             "STEPS": self.steps if self.fp4 else 1,
@@ -83,15 +88,20 @@ class Tiling:
 
 
 @cache
-def choose_tiling(operands: str, rows: int, channels: int, steps: int, processors: int) -> Tiling:
+def choose_tiling(operands: str, rows: int, channels: int, steps: int, processors: int, exact: bool = False) -> Tiling:
     """Even shares for all the processors, in as few rounds as can be. `steps` counts the lines in a row of weights.
 
-    Rows are rounded up, since every tiling is a compilation.
+    Rows are rounded up, since every tiling is a compilation. Only the splits and the teams order a sum, and with
+    `exact` they follow from the weight alone.
     """
-    fp4, token_tiles = operands == "nvfp4", 1 if rows <= 192 else -(-rows // 128)
+    fp4, banded = operands == "nvfp4", exact and rows > 512
+    exact_splits = 2 if channels <= 32 * processors and steps >= 16 else 1
+    rows = min(rows, MOST_FP4_TOKENS) if exact and fp4 else rows
+    token_tiles = 1 if rows <= 192 else -(-rows // 128)
     tokens = 128 if token_tiles > 1 else next(size for size in (8, 16, 32, 64, 128, 192) if size >= rows)
     if token_tiles > 4:
-        return Tiling(operands, tokens, 256 if channels * token_tiles >= 128 * processors else 128, steps)
+        width, splits = 256 if channels * token_tiles >= 128 * processors else 128, exact_splits if exact else 1
+        return Tiling(operands, tokens, width, -(-steps // splits), splits, banded=banded)
 
     splits = 1
     if channels * token_tiles <= 32 * processors and steps >= 16:  # without splits, tiles would be too narrow
@@ -99,6 +109,7 @@ def choose_tiling(operands: str, rows: int, channels: int, steps: int, processor
         # Inside a whole step, a small weight is multiplied faster by fewer clusters, or smaller ones.
         if operands == "bf16" and rows <= 64 and channels * steps * LINE <= SMALL_WEIGHT_BYTES:
             splits, processors = (2, processors) if rows > 32 else (splits, processors * 5 // 9)
+    splits = exact_splits if exact else splits
     widest, unit = (96, 16) if fp4 else (256 if tokens <= 128 else 160, 8)
     blocks = max(1, processors // (splits * token_tiles))
     rounds = -(-channels // (widest * blocks))
@@ -108,4 +119,4 @@ def choose_tiling(operands: str, rows: int, channels: int, steps: int, processor
     # Expanding NVFP4 is bound by arithmetic, and wants more than four warps, but few enough for two blocks to fit.
     teams = 2 if fp4 and splits * rounds > 1 else 1
     groups = max(count for count in (1, 2, 3) if width // 16 % count == 0) if fp4 and teams == 1 else 1
-    return Tiling(operands, tokens, width, -(-steps // splits), splits, room, groups, teams)
+    return Tiling(operands, tokens, width, -(-steps // splits), splits, room, groups, teams, banded)

@@ -207,13 +207,17 @@ def operands_of(x: Activations, card: Card) -> str:
     return "fp4" if isinstance(x, Quantized) and card.has_fp4 else str(8 * x.dtype.itemsize)
 
 
-def quantized_linear(x: Activations, weight: Quantized, bias: Tensor | None, launch: Launch | None = None) -> Tensor:
+def quantized_linear(
+    x: Activations, weight: Quantized, bias: Tensor | None, launch: Launch | None = None, exact: bool = False
+) -> Tensor:
     (rows, depth), channels, device = x.shape, weight.shape[0], weight.codes.device
     assert depth == weight.shape[1] and weight.codes.is_contiguous() and weight.row_scales.is_contiguous()
     assert not isinstance(x, Quantized) or x.format == weight.format
     inputs = (x.codes, x.row_scales, x.block_scales) if isinstance(x, Quantized) else (x.contiguous(), None, None)
     card = card_of(device)
     operands = operands_of(x, card)
+    if exact:  # no splits, and only the tiles that differ in nothing but their tokens
+        launch = choose_launch(min(rows, 64), channels, operands, card)._replace(programs=1)
     launch = launch or choose_launch(rows, channels, operands, card)
     grid = triton.cdiv(rows, launch.tokens), triton.cdiv(channels, launch.channels)
     tiles = grid[0] * grid[1]
@@ -221,7 +225,7 @@ def quantized_linear(x: Activations, weight: Quantized, bias: Tensor | None, lau
 
     out = torch.empty(rows, channels, dtype=x.dtype, device=device)
     parts = out.new_empty(tiles * splits * launch.tokens * launch.channels if splits > 1 else 0, dtype=torch.float32)
-    launcher(quantized_linear_kernel, *grid, splits)(
+    launcher(quantized_linear_kernel, *grid, splits, fuses=not exact)(
         *inputs,
         *weight.tensors,
         bias,

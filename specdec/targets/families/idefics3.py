@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from copy import copy
 from functools import lru_cache
 from typing import Any
 
@@ -19,10 +20,13 @@ from specdec.targets.vision import VisionTower
 
 # Tiles per pass: enough to fill a GPU, and on a CPU few enough to stay near its cache.
 TILES_AT_ONCE = {"cuda": 68, "cpu": 2}
+EXACT_TILES = 9  # a page of 13 or 17 takes two such passes
 Size = tuple[int, int]  # width, height
 
 
 class Idefics3Tower(VisionTower):
+    fills_passes = False  # with blank tiles, up to EXACT_TILES
+
     def __init__(
         self, frontend: Frontend, tensors: dict[str, Tensor], device: torch.device, dtype: torch.dtype
     ) -> None:
@@ -32,6 +36,11 @@ class Idefics3Tower(VisionTower):
     def build(self, config: TargetConfig) -> None:
         whole = AutoModel.from_config(config.source, attn_implementation="sdpa")
         self.vision_model, self.connector = whole.vision_model, whole.connector
+
+    def exact(self) -> "Idefics3Tower":
+        twin = copy(self)
+        twin.fills_passes = True
+        return twin
 
     def read_positions(self, side: int) -> Tensor:
         """A full tile's position embeddings [1, patches, width].
@@ -50,9 +59,12 @@ class Idefics3Tower(VisionTower):
     def forward(self, tiles: list[Tensor]) -> list[Tensor]:
         """Each request's uint8 tiles [n, 3, S, S] to its image tokens' embeddings [n * tokens per tile, H]."""
         device, dtype = self.vision_model.device, self.vision_model.dtype
-        passes = torch.cat([upload(part, device, torch.uint8) for part in tiles]).split(TILES_AT_ONCE[device.type])
+        parts, counts = [upload(part, device, torch.uint8) for part in tiles], [len(part) for part in tiles]
+        if self.fills_passes:
+            parts.append(parts[0].new_zeros(-sum(counts) % EXACT_TILES, *parts[0].shape[1:]))
+        passes = torch.cat(parts).split(EXACT_TILES if self.fills_passes else TILES_AT_ONCE[device.type])
         embeddings = torch.cat([self.embed(self.normalize(part).to(dtype)) for part in passes])
-        return [part.flatten(0, 1) for part in embeddings.split([len(part) for part in tiles])]
+        return [part.flatten(0, 1) for part in embeddings[: sum(counts)].split(counts)]
 
     def embed(self, pixels: Tensor) -> Tensor:
         """[n, 3, S, S] to [n, tokens per tile, H]. Tiles are full, and with no mask attention can be flash."""

@@ -1,0 +1,52 @@
+"""A target on the kernels whose order of summation is fixed, and which targets can run on them."""
+
+from copy import copy
+from typing import TypeVar
+
+from torch import nn
+
+from specdec.layers.attention import Attention
+from specdec.layers.delta import GatedDeltaNet
+from specdec.layers.linear import Linear
+from specdec.layers.mixture import ExpertLinear, Experts, Mixture
+from specdec.layers.mlp import MLP
+from specdec.layers.norm import RMSNorm
+from specdec.ops.table import Ops, exact_ops
+from specdec.quant.layers import JoinedLinear, QuantizedLinear
+from specdec.targets.decoder import Decoder, DecoderLayer
+from specdec.targets.target import Target
+
+Module = TypeVar("Module", bound=nn.Module)
+
+# These sum only through the ops. Any other layer is refused until it is known to.
+EXACT_LAYERS = {Attention, GatedDeltaNet, MLP, Mixture, Experts, RMSNorm, Linear, ExpertLinear, QuantizedLinear}
+EXACT_LAYERS |= {nn.ModuleList, nn.Embedding, nn.Conv1d, nn.RMSNorm, nn.Linear}  # which only hold weights
+
+
+def why_inexact(decoder: Decoder) -> str | None:
+    if decoder.config.why_generic:
+        return f"{decoder.config.name} is a generic target, which runs on transformers' layers"
+    for name, layer in decoder.named_modules():
+        if isinstance(layer, JoinedLinear):
+            return f"{name} joins projections of different formats"
+        if not isinstance(layer, Decoder | DecoderLayer) and type(layer) not in EXACT_LAYERS:
+            return f"{name} ({type(layer).__name__}) has no exact kernels"
+    if decoder.ops.backend == "reference":
+        return "the backend 'reference', which a CPU and float64 use, leaves the order of its sums to PyTorch"
+    return None
+
+
+def exact_target(target: Target) -> Target:
+    """It shares the weights. The original stays as it is, for drafters and for other engines."""
+    vision = None if target.vision is None else target.vision.exact()
+    return Target(with_ops(target.decoder, exact_ops(target.decoder.ops)), target.frontend, vision)
+
+
+def with_ops(module: Module, ops: Ops) -> Module:
+    twin = copy(module)
+    twin._modules = {name: with_ops(child, ops) for name, child in module._modules.items() if child is not None}
+    if isinstance(twin, Linear):
+        twin.multiply, twin.packed = ops.linear, None
+    if hasattr(twin, "ops"):
+        vars(twin)["ops"] = ops
+    return twin
