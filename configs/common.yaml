@@ -26,9 +26,13 @@ sampling:  # null: greedy and unpenalized, or with target.generation_config=appl
 
 regenerate:
   max_batch: ${by_device:128,256}
+  drafter: null  # a trained drafter to decode with; null: plain decoding
+  draft_after: null  # or train one on this many responses, and decode the rest with it
+  drafter_steps: 1000  # of that training
 
 train:
   responses: regenerate  # the target's own, or given: those in the data
+  keep_loops: false  # also train on responses that loop, as far as they were decoded
   steps: ${by_device:500,600}
   seconds: null  # train for this long in place of `steps`; compiling, validation and checkpoints do not count
   tokens: ${by_device:512,8192}  # of packed sequences per batch; raised to the longest sequence
@@ -66,6 +70,7 @@ evaluate:
   transformers: false  # also time transformers' generate
   original: null  # the target before quantization, to compare text and acceptance with
   held_out_from: null  # a run or drafter whose training prompts are left out too, so that a baseline gets its prompts
+  simulated_scans: false  # make each page look scanned first
 
 wandb:
   project: specdec

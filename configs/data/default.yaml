@@ -10,7 +10,10 @@ instruction: ${oc.select:target.instruction,''}  # the prompt that goes with eac
 held_out: 32  # prompts or pages kept from training, for evaluation
 held_out_documents: []  # or the documents to keep from it, by name or pattern
 excluded_documents: []  # used for neither
+train_documents: []  # of the other documents, the only ones to train on; []: all
 max_train: ${by_device:400,null}  # the most prompts or pages to train on
+variants: 0.0  # varied copies to add for each of those pages, such as 0.5 or 2
+variant_kinds: [scan, crop, scale]  # what the copies are
 workers: null  # processes that encode prompts; null: with a GPU up to 14 for pages and 2 for text, and none without
 mix: {}  # several sources by name, each with a weight and its own path, subset, split, columns and template
 self_made: false  # the target writes the prompts, as data=self has it

@@ -48,6 +48,7 @@ def main(settings: QuantizeSettings) -> None:
         config, folder, path = job.frontend.config, job.out / "target", job.out / "quantization.json"
         require(not config.why_generic, f"{config.name} cannot be quantized, since {config.why_generic}: use another.")
         require(config.quantization is None, f"{config.name} is quantized already: give the original as target.path.")
+        require(not settings.evaluate.simulated_scans, "evaluate.simulated_scans is for evaluating drafters: unset it.")
         originals = filter(None, (config.folder, config.adapter))
         is_inside = any(original.resolve().is_relative_to(folder.resolve()) for original in originals)
         require(not is_inside, f"{folder} is the original: choose another out=.")
@@ -70,6 +71,8 @@ def main(settings: QuantizeSettings) -> None:
 def quantization_settings(job: Job, quant: QuantSettings) -> list[dict[str, Any]]:
     """What the checkpoint depends on, and what only its comparisons do, as they read back from JSON."""
     own = {"quant": asdict(quant), "seed": job.settings.seed, "evaluate": {"prompts": job.settings.evaluate.prompts}}
+    if documents := job.settings.data.train_documents:  # calibration draws from them
+        own["train_documents"] = {"names": documents}
     drafting = drafting_settings(job, job.settings.drafter.path) if quant.decode else {}
     return json.loads(json.dumps([own | output_settings(job, job.samples), drafting | execution_settings(job)]))
 

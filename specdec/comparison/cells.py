@@ -47,11 +47,12 @@ class DataSet:
             offered = self.common.split[1]
             self.job = varied(self.common, self.entry.settings)
             self.job.params = self.job.sampling_params()
+            self.job.check_page_keys()
         else:
             offered = select_samples(self.job.samples, data.held_out_documents, data.excluded_documents)
         unseen = [sample for sample in offered if sample.group not in trained]
         require(unseen, "a compared drafter is trained on each of these prompts: evaluate on others.")
-        self.samples = unseen[: self.entry.settings.evaluate.prompts]
+        self.samples = self.job.to_evaluate(unseen)
         seen = f", with {count} left out that a drafter is trained on" if (count := len(offered) - len(unseen)) else ""
         log.info("%s: %d of %d prompts%s", self.entry.label, len(self.samples), len(offered), seen)
 

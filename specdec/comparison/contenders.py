@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import torch
 
-from specdec.comparison.settings import Entry
+from specdec.comparison.settings import DRAFTERS_DATA_KEYS, Entry
 from specdec.data.samples import digest
 from specdec.drafters.checkpoint import Checkpoint, drafter_folder
 from specdec.drafters.methods import is_trainable, read_checkpoint
@@ -70,7 +70,7 @@ class Contender:
     def job(self, common: TrainingJob, overwrite: bool = False) -> TrainingJob:
         own = self.entry.settings
         wandb = replace(own.wandb, name=None, group=own.wandb.group or own.wandb.name or common.out.name)
-        data = replace(common.settings.data, max_train=own.data.max_train)
+        data = replace(common.settings.data, **{key: getattr(own.data, key) for key in DRAFTERS_DATA_KEYS})
         job = varied(common, replace(own, out=str(self.folder), overwrite=overwrite, seed=self.seed, data=data))
         job.settings = replace(with_defaults(job, job.device.type == "cuda"), wandb=wandb)
         return job
@@ -80,7 +80,9 @@ class Contender:
         require(settings.drafter.kind != "none", "every drafter is set against plain decoding already: leave it out.")
         settings.engine.tree_sizes(config)
         if self.trains:
-            check_training(self.job(common, settings.overwrite))
+            job = self.job(common, settings.overwrite)
+            job.check_page_keys()
+            check_training(job)
         else:
             self.read(common.frontend)
 
@@ -148,7 +150,8 @@ class Trainings:
 
     def pool(self, jobs: Sequence[TrainingJob]) -> TrainingJob:
         """A job whose training prompts are those of all the `jobs`."""
-        pool = varied(self.common, self.common.settings)
+        train = replace(self.common.settings.train, keep_loops=any(job.settings.train.keep_loops for job in jobs))
+        pool = varied(self.common, replace(self.common.settings, train=train))
         largest_first = sorted((job.parts[0] for job in jobs), key=len, reverse=True)
         pool.parts = list({sample.id: sample for samples in largest_first for sample in samples}.values()), []
         return pool
@@ -164,6 +167,8 @@ class Trainings:
         pool.loaded = self.common.target(pool.training_dtype)
         examples = gather_examples(pool, self.responses, layers, checkpoints=None)
         numbers = {sample.id: number for number, sample in pool.own_samples.items()}
+        answered = self.responses.values() if pool.settings.train.keep_loops else ()
+        loops = {response.id for response in answered if response.finish_reason == "loop"}
         # Each drafter adds variants of the compiled functions, and past its limit torch would run them uncompiled.
         most_variants = torch._dynamo.config.recompile_limit * len(needed)
         for own_layers in needed:
@@ -171,7 +176,8 @@ class Trainings:
             job.loaded = pool.loaded
             log.info("Training %s, in %s", contender.entry.label, job.out)
             with surviving(f"Training {contender.entry.label}", contender.errors):
-                own = {number: numbers[sample.id] for number, sample in job.own_samples.items()}
+                left_out = () if job.settings.train.keep_loops else loops
+                own = {n: numbers[sample.id] for n, sample in job.own_samples.items() if sample.id not in left_out}
                 view = ExamplesView(examples, own, [layers.index(layer) for layer in own_layers])
                 require(view.sizes, "None of its responses has two tokens and no loop: raise data.max_train.")
                 with (

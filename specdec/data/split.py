@@ -52,6 +52,12 @@ def select_samples(
     return [sample for sample in everything if sample.group in groups]
 
 
+def of_documents(samples: list[Sample], documents: Sequence[str]) -> list[Sample]:
+    """The training samples of the named documents, or all."""
+    groups = _named_groups(samples, documents, "train on")
+    return [sample for sample in samples if sample.group in groups] if groups else samples
+
+
 def balanced(samples: Iterable[Sample]) -> list[Sample]:
     """Takes the groups in turn, each shuffled, so that no long document dominates a prefix."""
     groups = defaultdict(list)

@@ -17,7 +17,7 @@ from specdec.evaluation.differences import Pair, find_differences
 from specdec.evaluation.shared import Shared, kept_engine
 from specdec.evaluation.timing import Decoded, decode, speed_of, transformers_speed
 from specdec.hardware import describe_device
-from specdec.keys import PathText
+from specdec.keys import PathText, defaults
 from specdec.sampling.params import SamplingParams
 from specdec.storage.journal import Recall, compute_anew
 from specdec.targets.frontend import EncodedPrompt
@@ -36,6 +36,7 @@ class EvaluateSettings:
     transformers: bool
     original: PathText | None = None
     held_out_from: PathText | None = None
+    simulated_scans: bool = defaults("common")["evaluate"]["simulated_scans"]
 
     def __post_init__(self) -> None:
         require_positive("evaluate", self, "prompts", "timed_prompts")

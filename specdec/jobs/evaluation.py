@@ -11,6 +11,7 @@ from typing import Any
 from specdec.data.documents import PageSample
 from specdec.data.samples import Sample
 from specdec.data.split import select_samples
+from specdec.data.variants import PageVariant
 from specdec.drafters.checkpoint import Checkpoint, drafter_folder
 from specdec.drafters.methods import is_trainable, is_untrained
 from specdec.drafters.sources import Untrained, read_for_decoding, untrained_source
@@ -86,7 +87,7 @@ def unseen_samples(job: Job, drafter: str | Path | None) -> list[Sample]:
         log.warning("Left out %d held-out pages that this drafter was trained on.", len(offered) - len(unseen))
     elif len(unseen) < len(offered):
         unseen = [sample for sample in job.split[1] if sample.group not in trained] or unseen
-    return unseen[: job.settings.evaluate.prompts]
+    return job.to_evaluate(unseen)
 
 
 def evaluate_drafter(
@@ -143,6 +144,8 @@ def measure_fit(
     shared: Shared | None,
 ) -> dict[str, Any] | None:
     """A `shared` engine has room for the training prompts too."""
+    if job.settings.evaluate.simulated_scans:  # the gap would be that between scans and clean pages
+        return None
     count = min(len(trained_on), held_out["prompts"], TRAINING_PROMPTS[job.device.type])
     samples = Random(0).sample(list(trained_on), count)
     if not (prompts := [prompt for _, prompt in job.encode(samples)] if samples else []):
@@ -174,5 +177,6 @@ def add_context(
             output["refused_pieces"] = speller.refused_pieces(output["refused_ids"])
         if isinstance(sample, PageSample):
             output["page"] = {"file": os.fsencode(sample.path).decode(errors="replace"), "digest": sample.group}
+            output["page"] |= {"simulated_scan": True} if isinstance(sample, PageVariant) else {}
         elif text := job.frontend.decode(prompt.token_ids):
             output["prompt"] = text if len(text) <= PROMPT_CHARACTERS else "\u2026" + text[-PROMPT_CHARACTERS:]

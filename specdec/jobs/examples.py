@@ -9,10 +9,13 @@ from statistics import fmean
 import torch
 
 from specdec.data.samples import Sample, file_digest
+from specdec.drafters.checkpoint import Checkpoint
+from specdec.drafters.methods import read_checkpoint
 from specdec.engine.bulk import LARGE_BATCH, BulkSettings
 from specdec.engine.settings import EngineSettings
 from specdec.errors import require
 from specdec.hardware import release_memory
+from specdec.jobs.early_drafter import layers_to_record, train_early_drafter
 from specdec.jobs.training_job import TrainingJob
 from specdec.progress import progress_bar
 from specdec.storage.journal import Journal
@@ -59,7 +62,7 @@ def answer_prompts(
     job: TrainingJob, file: ResponseFile, layers: Sequence[int] = (), replayed: Container[str] = ()
 ) -> tuple[ResponseFile, dict[str, Example]]:
     """The file with every rank's responses, and with `layers` this rank's examples."""
-    known, ranks = file, job.ranks
+    known, ranks, train = file, job.ranks, job.settings.train
     part = job.out / f"responses.rank{ranks.index}.jsonl"
     written = file if ranks.count == 1 else Journal(part, Response, file.made_with)
     tallies: dict[str, tuple[int, bool]] = {}  # which spare reading the new responses back
@@ -68,28 +71,61 @@ def answer_prompts(
         written.append(response)
         tallies[response.id] = tally(response)
 
-    def run(samples: list[Sample], replayed: Container[str]) -> dict[str, Example]:
+    def is_decoded(sample: Sample) -> bool:
+        return sample.id not in known or sample.id in replayed
+
+    def is_wanted(sample: Sample) -> bool:
+        return is_trainable(known[sample.id], train.keep_loops)
+
+    def run(
+        samples: list[Sample], layers: Sequence[int], replayed: Container[str], drafter: Checkpoint | None = None
+    ) -> dict[str, Example]:
+        """Stored responses are read again only for their features."""
+        samples = [s for s in samples if s.id not in known or (layers and (s.id in replayed or is_wanted(s)))]
         if not samples:
             return {}
         engine = regeneration_engine(job, min(job.settings.regenerate.max_batch, len(samples)))
-        target, prompts, fp8 = job.target(job.training_dtype), job.encode(samples), job.settings.train.fp8_features
-        made = regenerate(target, engine, prompts, len(samples), job.params, known, keep, layers, fp8, replayed)
+        made = regenerate(
+            job.target(job.training_dtype),
+            engine,
+            job.encode(samples),
+            len(samples),
+            job.params,
+            known,
+            keep,
+            layers,
+            train.fp8_features,
+            replayed,
+            drafter=drafter.new_drafter() if drafter else None,
+            keep_loops=train.keep_loops,
+        )
         if job.device.type == "cuda":  # one small tensor left in the cache's block would keep all of it from a graph
             release_memory(job.device)
         return made
 
-    own = job.own_samples.values()
-    examples = run(
-        [s for s in own if s.id not in known or (layers and (s.id in replayed or is_trainable(known[s.id])))], replayed
+    own, count, path = (
+        list(job.own_samples.values()),
+        job.settings.regenerate.draft_after,
+        job.settings.regenerate.drafter,
     )
-    if strayed := [s for s in own if s.id in replayed and s.id not in examples and is_trainable(known[s.id])]:
+    if count and any(map(is_decoded, own[count:])):
+        recorded = layers_to_record(job, layers)
+        first = run(own[:count], recorded, replayed)
+        drafter = train_early_drafter(job, [first[s.id] for s in own[:count] if s.id in first], recorded)
+        release_memory(job.device)
+        examples = (first if layers else {}) | run(own[count:], layers, replayed, drafter)
+    else:
+        given = read_checkpoint(path, job.frontend.config) if path and any(map(is_decoded, own)) else None
+        examples = run(own, layers, replayed, given)
+    if strayed := [s for s in own if s.id in replayed and s.id not in examples and is_wanted(s)]:
         log.warning("%d responses decoded differently this time: their features will round differently.", len(strayed))
-        examples |= run(strayed, ())
+        examples |= run(strayed, layers, ())
 
     file = response_file(job) if ranks.count > 1 else file
     found = [tallies.get(sample.id) or tally(file[sample.id]) for sample in job.parts[0] if sample.id in file]
     tokens, loops = sum(length for length, _ in found), sum(looped for _, looped in found)
-    log.info("%s: %d responses, %d tokens, %d loops left out", file.path, len(found), tokens, loops)
+    fate = "kept" if train.keep_loops else "left out"
+    log.info("%s: %d responses, %d tokens, %d loops %s", file.path, len(found), tokens, loops, fate)
     return file, examples
 
 
@@ -143,7 +179,8 @@ def prefilled_examples(
     job: TrainingJob, responses: Mapping[str, Response], layers: Sequence[int], engine: EngineSettings
 ) -> Examples:
     train = job.settings.train
-    samples = {n: s for n, s in job.own_samples.items() if s.id in responses and is_trainable(responses[s.id])}
+    answered = {n: s for n, s in job.own_samples.items() if s.id in responses}
+    samples = {n: s for n, s in answered.items() if is_trainable(responses[s.id], train.keep_loops)}
     tokens = train.tokens if train.features == "online" else engine.prefill_tokens
     reader = FeatureReader(job.target(job.training_dtype), engine, layers, tokens, train.fp8_features)
     online = OnlineExamples(reader, samples, responses, job.encode)

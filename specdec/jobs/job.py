@@ -16,7 +16,8 @@ from specdec.data.loops import TOKEN_CAP
 from specdec.data.mix import mixed
 from specdec.data.pdfs import LONGEST_EDGE
 from specdec.data.samples import Sample, TextSample, extras_of
-from specdec.data.split import balanced, split_samples
+from specdec.data.split import balanced, of_documents, split_samples
+from specdec.data.variants import simulated_scan
 from specdec.drafters.checkpoint import Checkpoint
 from specdec.drafters.methods import read_checkpoint
 from specdec.engine.settings import EngineSettings
@@ -53,6 +54,7 @@ class Job:
         given = self.read_sources(bad_rows)
         self.has_pages = any(sample.is_page for samples in given.values() for sample in samples)
         require(not (self.has_pages and settings.data.mix), "data.mix takes no pages: put documents in one folder.")
+        self.check_page_keys()
         self.params = self.sampling_params()
         self.check_target()
         config, engine = self.frontend.config, settings.engine
@@ -112,6 +114,14 @@ class Job:
             return TOKEN_CAP
         return TEXT_TOKENS[self.device.type] if self.settings.prompt is None else ONE_PROMPT_TOKENS
 
+    def check_page_keys(self) -> None:
+        given = {"data.variants": self.settings.data.variants}
+        given["evaluate.simulated_scans"] = self.settings.evaluate.simulated_scans
+        for key, value in given.items():
+            require(
+                self.has_pages or not value, f"{key} is for PDFs and images, and the data has only prompts: unset it."
+            )
+
     def check_target(self) -> None:
         config, engine = self.frontend.config, self.settings.engine
         require(
@@ -149,11 +159,17 @@ class Job:
         """The samples to train on, and those held out."""
         data = self.settings.data
         training, held = split_samples(self.samples, data.held_out, data.held_out_documents, data.excluded_documents)
+        training = of_documents(training, data.train_documents)
         if data.skip_bad_rows and self.settings.train.responses == "given":
             training = with_responses(training)
         if not data.mix:
             return balanced(training)[: data.max_train], held
         return mixed(balanced(training), self.by_source, self.weights, data.max_train), held
+
+    def to_evaluate(self, unseen: Sequence[Sample]) -> list[Sample]:
+        """Scans are made of the pages once those are chosen, so that they are the same pages as without."""
+        chosen = list(unseen[: self.settings.evaluate.prompts])
+        return [simulated_scan(page) for page in chosen] if self.settings.evaluate.simulated_scans else chosen
 
     def encode(self, samples: Sequence[Sample], hints: bool = False) -> Iterator[tuple[Sample, EncodedPrompt]]:
         on_gpu, workers = self.device.type == "cuda", self.settings.data.workers

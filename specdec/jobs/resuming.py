@@ -20,6 +20,7 @@ MODEL_FILES = ("*config.json", "tokenizer.*", "chat_template.*", "draft_vocabula
 # The prompts that these keys choose are known by their fingerprint.
 NO_PART_OF_OUTPUTS = ("path", "workers", "mix", "self_made", "self_prompts", "self_seed", "self_file", "topics")
 NO_PART_OF_TARGET = ("path", "backend", "instruction", "page_edge")  # the last two are in the pages' ids
+ONLY_FOR_TRAINING = ("train_documents", "variants", "variant_kinds")
 PROVENANCE_FILE = "training.json"
 FORMAT_VERSION = 1
 
@@ -57,11 +58,12 @@ def output_settings(job: Job, samples: Sequence[Sample]) -> dict[str, Any]:
     """All that the target's responses depend on. The drafter and the batch size are not among it."""
     settings, config = job.settings, job.frontend.config
     target = {key: value for key, value in asdict(settings.target).items() if key not in NO_PART_OF_TARGET}
+    data = {k: v for k, v in asdict(settings.data).items() if k not in NO_PART_OF_OUTPUTS + ONLY_FOR_TRAINING}
     return {
         "target_fingerprint": model_fingerprint(settings.target.path, config.folder, config.adapter),
         "target": target | {"dtype": str(job.decoding_dtype).removeprefix("torch.")},
         **sampling_settings(job),
-        "data": {key: value for key, value in asdict(settings.data).items() if key not in NO_PART_OF_OUTPUTS},
+        "data": data,
         "data_fingerprint": digest([sample.id for sample in samples]),
     }
 

@@ -4,9 +4,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import PurePath
 from typing import Any
 
+from specdec.data.distortions import DISTORTIONS
 from specdec.drafters.settings import DrafterSettings
 from specdec.engine.settings import EngineSettings
-from specdec.errors import require, require_positive
+from specdec.errors import require, require_choice, require_positive
 from specdec.evaluation.evaluate import EvaluateSettings
 from specdec.keys import FreeText, PathText, defaults
 from specdec.targets.settings import TargetSettings
@@ -14,6 +15,7 @@ from specdec.tracking import WandbSettings
 from specdec.training.settings import TrainSettings
 
 COMMON, DATA = defaults("common"), defaults("data/default")
+MOST_VARIANTS = 100
 
 
 @dataclass
@@ -38,11 +40,18 @@ class DataSettings:
     self_seed: int = DATA["self_seed"]
     self_file: PathText | None = None
     topics: PathText | None = None
+    train_documents: list[str] = field(default_factory=list)
+    variants: float = DATA["variants"]
+    variant_kinds: list[str] = field(default_factory=lambda: list(DATA["variant_kinds"]))
 
     def __post_init__(self) -> None:
         require_positive("data", self, "held_out", "max_train", "self_prompts")
         require(0 <= self.self_seed < 2**31, f"data.self_seed is {self.self_seed}: give 0 to {2**31 - 1}.")
         require((self.workers or 0) >= 0, f"data.workers is {self.workers}: give 0 or more.")
+        require(0 <= self.variants <= MOST_VARIANTS, f"data.variants is {self.variants}: give 0 to {MOST_VARIANTS}.")
+        require(self.variant_kinds, f"data.variant_kinds is empty: list some of {', '.join(DISTORTIONS)}.")
+        for kind in self.variant_kinds:
+            require_choice("An entry of data.variant_kinds", kind, tuple(DISTORTIONS))
 
     @property
     def name(self) -> str | None:
@@ -74,9 +83,13 @@ class SamplingSettings:
 @dataclass
 class RegenerateSettings:
     max_batch: int
+    drafter: PathText | None = None
+    draft_after: int | None = None
+    drafter_steps: int = COMMON["regenerate"]["drafter_steps"]
 
     def __post_init__(self) -> None:
-        require_positive("regenerate", self, "max_batch")
+        require_positive("regenerate", self, "max_batch", "draft_after", "drafter_steps")
+        require(not (self.drafter and self.draft_after), "Give regenerate.drafter or regenerate.draft_after, not both.")
 
 
 @dataclass

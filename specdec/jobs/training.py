@@ -34,7 +34,7 @@ INCIDENTAL = ("log_every", "checkpoint_seconds", "features", "features_dir", "ac
 INCIDENTAL_GIVEN_THE_REST = ("accumulation", "validate_every", "validation_prompts")  # see the lanes and the data
 # What a training.json that lacks these keys was trained with.
 UNSTATED = {"responses": "regenerate", "loss": "cross_entropy", "decay_gamma": None, "selector_weight": 1.0}
-UNSTATED |= {"codebooks": "derived", "batches_per_step": 1, "seconds": None}
+UNSTATED |= {"codebooks": "derived", "batches_per_step": 1, "seconds": None, "keep_loops": False}
 
 
 @dataclass

@@ -8,6 +8,7 @@ from typing import Any
 
 from specdec.data.samples import Sample, digest
 from specdec.data.split import split_samples
+from specdec.data.variants import training_variants
 from specdec.drafters.checkpoint import Checkpoint
 from specdec.drafters.methods import is_trainable, new_method
 from specdec.drafters.trainable import Method
@@ -32,6 +33,10 @@ class TrainingJob(Job):
         self.ranks = join_ranks(choose_device(settings.device).type == "cpu")
         shared = self.ranks.count > 1 and ":" in settings.device
         require(not shared, f"device={settings.device} would put every rank on one GPU: use device=auto.")
+        require(
+            self.ranks.count == 1 or not settings.regenerate.draft_after,
+            "regenerate.draft_after is for one process: unset it, or give a trained drafter as regenerate.drafter.",
+        )
         console.quiet = not self.ranks.is_main
         super().__init__(settings, frontend)
         self.settings = with_defaults(self, self.device.type == "cuda")
@@ -55,6 +60,10 @@ class TrainingJob(Job):
     @cached_property
     def parts(self) -> tuple[list[Sample], list[Sample]]:
         """The samples to train on, and those set aside from them for validation. Neither has a held-out one."""
+        (samples, aside), data = self.validation_split(), self.settings.data
+        return samples + training_variants(samples, data.variants, data.variant_kinds), aside
+
+    def validation_split(self) -> tuple[list[Sample], list[Sample]]:
         samples, train = self.split[0], self.settings.train
         if train.validate_every is None:
             return samples, []

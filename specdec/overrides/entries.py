@@ -11,7 +11,7 @@ from hydra import compose
 from hydra.errors import MissingConfigException
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from specdec.comparison.settings import HELD_OUT, CompareSettings, Entry
+from specdec.comparison.settings import DRAFTERS_DATA_KEYS, HELD_OUT, CompareSettings, Entry
 from specdec.drafters.code import find_code
 from specdec.drafters.methods import is_method, is_trainable
 from specdec.errors import SpecdecError, require
@@ -21,8 +21,9 @@ from specdec.overrides.mapping import dotted, set_values
 from specdec.overrides.schema import Schema
 from specdec.overrides.words import ESCAPE, KEY, QUOTED, TEXTS, key_of, list_value, parsed, spelled, unescaped
 
-DRAFTER_KEYS = r"drafter\..+|train\..+|engine\.(draft|tree_nodes|drafter_format|drafter_head_format)|data\.max_train"
-SET_KEYS = r"data\..+|evaluate\.(prompts|timed_prompts)|sampling\.max_tokens"
+DRAFTER_KEYS = r"drafter\..+|train\..+|engine\.(draft|tree_nodes|drafter_format|drafter_head_format)"
+DRAFTER_KEYS += rf"|data\.({'|'.join(DRAFTERS_DATA_KEYS)})"
+SET_KEYS = r"data\..+|evaluate\.(prompts|timed_prompts|simulated_scans)|sampling\.max_tokens"
 # They say how the features are made, which all drafters share.
 COMMON_TRAIN_KEYS = ("responses", "features", "features_dir", "fp8_features", "dtype")
 # These are about the target or the machine. The other keys of `data` describe the training prompts alone.
@@ -117,7 +118,9 @@ class Entries:
         require(name, "it has no name: begin with a preset or a path, or give name: in a mapping.")
         for key in keys:
             require(self.schema.holds_value(key), unknown_key(key, [*self.schema.types, "label"]))
-            require(re.fullmatch(allowed, key), f"set {key} for the whole command. An entry takes {in_words}.")
+            require(
+                re.fullmatch(allowed, key), f"set {key} for the whole command. An entry takes {in_words}, and the like."
+            )
         return str(name), None if label is None else str(label), keys
 
     def value(self, key: str, typed: str) -> Any:

@@ -15,6 +15,7 @@ class Record(BaseModel):
 class Page(Record):
     file: str
     digest: str
+    simulated_scan: bool = False
 
 
 class Response(Record):

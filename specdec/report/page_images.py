@@ -10,6 +10,7 @@ from pathlib import Path
 from PIL import Image
 
 from specdec.data.documents import DOCUMENT_SUFFIXES, PageSample, read_documents
+from specdec.data.variants import simulated_scan
 from specdec.errors import SpecdecError, require
 from specdec.report.formats import Response
 
@@ -67,7 +68,7 @@ class PageImages:
         require(same, f"{named[0]} has changed since it was parsed: {fix}")
         page = pages[int(number) - 1]
         assert isinstance(page, PageSample)
-        return page
+        return simulated_scan(page) if response.page and response.page.simulated_scan else page
 
 
 def data_url(image: Image.Image) -> str:

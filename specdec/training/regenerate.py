@@ -9,8 +9,9 @@ from time import perf_counter
 
 from specdec.data.loops import TOKENS_BETWEEN_LOOP_CHECKS, is_loop
 from specdec.data.samples import Sample
+from specdec.drafters.interface import Drafter
 from specdec.engine.bulk import BulkEngine
-from specdec.engine.recorder import FeatureRecorder
+from specdec.engine.recorder import DraftingRecorder, FeatureRecorder
 from specdec.engine.settings import EngineSettings
 from specdec.progress import progress_bar
 from specdec.sampling.params import SamplingParams
@@ -41,6 +42,9 @@ def regenerate(
     feature_layers: Sequence[int] = (),
     fp8: bool = False,
     replayed: Container[str] = (),
+    *,
+    drafter: Drafter | None = None,
+    keep_loops: bool = False,
 ) -> dict[str, Example]:
     """`keep` the responses that are not `known`. With `feature_layers`, return the examples to train on, by id.
 
@@ -48,7 +52,12 @@ def regenerate(
     decoding, so those in `replayed` are decoded again. One that then comes out differently gets no example.
     """
     recorder = FeatureRecorder(feature_layers) if feature_layers else None
-    engine = BulkEngine(target, recorder, settings)
+    if drafter is None:
+        engine = BulkEngine(target, recorder, settings)
+    else:  # the automatic choice would hand the recorder some features late, and a large batch has no time for trees
+        chain = replace(settings, draft="chain", tree_nodes=None)
+        engine = BulkEngine(target, drafter if recorder is None else DraftingRecorder(drafter, recorder), chain)
+    stride = max(engine.burst, drafter.block_size if drafter else 1)  # the most that an output grows by at once
     running: dict[int, tuple[Sample, list[int], Response | None]] = {}
 
     def requests() -> Iterator[tuple[EncodedPrompt, SamplingParams]]:
@@ -61,26 +70,32 @@ def regenerate(
                 yield prompt, params.for_request(int(sample.id, 16))
 
     def examples() -> Generator[tuple[str, Example], None, None]:
-        tokens, start, (first, second), burst = 0, perf_counter(), tee(requests()), engine.burst
+        tokens, start, (first, second) = 0, perf_counter(), tee(requests())
+        step_tokens = steps = 0
         with progress_bar("Regenerating", total) as advance:
             for index, output in engine.stream((prompt for prompt, _ in first), (own for _, own in second)):
-                if output.finish_reason is None:
-                    is_due = len(output.token_ids) % TOKENS_BETWEEN_LOOP_CHECKS < burst
-                    if is_due and is_loop(output.token_ids, running[index][0].is_page):
-                        engine.abort(output)  # it then comes once more, finished
+                if output.finish_reason == "abort":  # a loop comes once more, when its cache may be another's
                     continue
+                if output.finish_reason is None:
+                    is_due = len(output.token_ids) % TOKENS_BETWEEN_LOOP_CHECKS < stride
+                    if not (is_due and is_loop(output.token_ids, running[index][0].is_page)):
+                        continue
+                    engine.abort(output)
                 sample, prompt_ids, response = running.pop(index)
                 if response is None:
                     reason = "loop" if is_loop(output.token_ids, sample.is_page) else str(output.finish_reason)
                     keep(response := Response(sample.id, sample.name, output.token_ids, output.text, reason))
                 strayed = sample.id in replayed and output.token_ids != response.token_ids
-                if recorder is not None and is_trainable(response) and not strayed:
+                if recorder is not None and is_trainable(response, keep_loops) and not strayed:
                     features = recorder.read(output).unflatten(1, (len(feature_layers), -1))
                     yield sample.id, Example.create(prompt_ids, response.token_ids, features, fp8)
                 tokens += len(response.token_ids)
+                step_tokens, steps = step_tokens + sum(output.step_lengths), steps + len(output.step_lengths)
                 advance(f"{tokens / (perf_counter() - start):,.0f} tokens/s")
         seconds = perf_counter() - start
         log.info(f"Went through {tokens:,} response tokens in {seconds:.1f} s: {tokens / seconds:,.0f} tokens/s")
+        if drafter is not None and steps:
+            log.info("Regeneration's drafter had an acceptance length of %.2f, loops included", step_tokens / steps)
 
     with closing(examples()) as made:  # so that an error takes the progress bar down
         return placed(made, target.device)
@@ -91,6 +106,6 @@ def with_response(prompt: EncodedPrompt, response: list[int]) -> EncodedPrompt:
     return replace(prompt, token_ids=prompt.token_ids + response[:-1])
 
 
-def is_trainable(response: Response) -> bool:
+def is_trainable(response: Response, keep_loops: bool = False) -> bool:
     """A block needs an anchor and a token after it."""
-    return response.finish_reason != "loop" and len(response.token_ids) >= 2
+    return (keep_loops or response.finish_reason != "loop") and len(response.token_ids) >= 2

@@ -44,6 +44,7 @@ class TrainSettings:
     validation_prompts: int = DEFAULTS["validation_prompts"]
     sample_after: float = 0.0
     seconds: float | None = None
+    keep_loops: bool = DEFAULTS["keep_loops"]
 
     def __post_init__(self) -> None:
         self.left_to_us = [name for name in PLAIN_OBJECTIVE if getattr(self, name) == "auto"]
