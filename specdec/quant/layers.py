@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from specdec.errors import require
@@ -62,13 +61,16 @@ class JoinedLinear(nn.Module):
 
     input_format = None
 
-    def __init__(self, parts: Sequence[QuantizedLinear | Tensor], bias: Tensor | None) -> None:
+    def __init__(self, parts: Sequence[QuantizedLinear | Tensor], bias: Tensor | None, ops: Ops) -> None:
         super().__init__()
-        self.parts, self.bias = list(parts), bias
+        self.bias, self.ops = bias, ops
+        self.plain = [part if isinstance(part, Tensor) else None for part in parts]  # None for each quantized one
         self.quantized = nn.ModuleList(part for part in parts if isinstance(part, QuantizedLinear))
 
     def forward(self, x: Tensor) -> Tensor:
-        out = torch.cat([F.linear(x, part) if isinstance(part, Tensor) else part(x) for part in self.parts], dim=1)
+        quantized = iter(self.quantized)
+        parts = [next(quantized)(x) if weight is None else self.ops.linear(x, weight, None) for weight in self.plain]
+        out = torch.cat(parts, dim=1)
         return out if self.bias is None else out + self.bias
 
 

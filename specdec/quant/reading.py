@@ -58,7 +58,7 @@ class Reader:
                 mixed = f"{self.source} has {name} in several formats: quantize a layer's experts alike."
                 require(layer.is_whole_product, mixed)
                 built = [run if isinstance(run, Tensor) else execution.build(run, bias=None, ops=ops) for run in runs]
-                model.set_submodule(name, JoinedLinear(built, layer.bias))
+                model.set_submodule(name, JoinedLinear(built, layer.bias, ops))
 
     def format_of(self, layer: str) -> str | None:
         weight = self.tensors.get(f"{layer}.weight_packed", self.tensors.get(f"{layer}.weight"))

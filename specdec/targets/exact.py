@@ -19,7 +19,8 @@ from specdec.targets.target import Target
 Module = TypeVar("Module", bound=nn.Module)
 
 # These sum only through the ops. Any other layer is refused until it is known to.
-EXACT_LAYERS = {Attention, GatedDeltaNet, MLP, Mixture, Experts, RMSNorm, Linear, ExpertLinear, QuantizedLinear}
+EXACT_LAYERS = {Attention, GatedDeltaNet, MLP, Mixture, Experts, RMSNorm}
+EXACT_LAYERS |= {Linear, ExpertLinear, QuantizedLinear, JoinedLinear}
 EXACT_LAYERS |= {nn.ModuleList, nn.Embedding, nn.Conv1d, nn.RMSNorm, nn.Linear}  # which only hold weights
 
 
@@ -27,8 +28,6 @@ def why_inexact(decoder: Decoder) -> str | None:
     if decoder.config.why_generic:
         return f"{decoder.config.name} is a generic target, which runs on transformers' layers"
     for name, layer in decoder.named_modules():
-        if isinstance(layer, JoinedLinear):
-            return f"{name} joins projections of different formats"
         if not isinstance(layer, Decoder | DecoderLayer) and type(layer) not in EXACT_LAYERS:
             return f"{name} ({type(layer).__name__}) has no exact kernels"
     if decoder.ops.backend == "reference":

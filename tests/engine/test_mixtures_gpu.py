@@ -46,6 +46,13 @@ def test_a_dense_product_with_tile_scales_takes_a_kernel_that_applies_them():
     assert worst_error(*(ops.quantized_linear(x, weight, None) for ops in (load_ops("cuda"), REFERENCES))) < 0.01
 
 
+@pytest.mark.parametrize(("rows", "channels"), [(1, EXPERTS), (16, 2 * EXPERTS), (16, 64)])
+def test_the_narrow_products_of_routers_and_of_a_and_b(rows, channels):
+    x, weight = normal(rows, HIDDEN), normal(channels, HIDDEN)
+    with torch.no_grad():
+        assert worst_error(load_ops("cuda").linear(x, weight, None), x.float() @ weight.float().T) < 0.005
+
+
 def test_graphs_give_transformers_tokens(tmp_path):
     prompts, model = [[7], list(range(9)), list(range(30))], load_reference(save_qwen3_moe(tmp_path))  # one row pads
     answers = [reference_answer(model, prompt, 24) for prompt in prompts]

@@ -6,9 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 from compressed_tensors.utils.match import match_name
-from quant.test_checkpoints import load, our_logits
+from quant.test_checkpoints import TOKENS, load, our_logits
 from safetensors.torch import load_file
 from tiny_mixtures import save_qwen3_5_moe, save_qwen3_moe
+from tiny_quantized import save_quantized
+from transformers import AutoModelForCausalLM
 
 
 @pytest.mark.parametrize("save", [save_qwen3_moe, save_qwen3_5_moe])
@@ -37,3 +39,9 @@ def test_quantize_writes_each_expert_under_its_own_name(command_line, tmp_path):
     assert all(sum(match_name(name, pattern) for pattern in patterns) == 1 for name in experts)
     ours, theirs = (our_logits(load(folder)) for folder in (Path("out/target"), original))
     assert 0.9 < torch.cosine_similarity(ours, theirs).median() < 1
+
+
+def test_transformers_reads_our_fp8_experts(tmp_path):
+    save_quantized(save_qwen3_moe(tmp_path / "old"), folder := tmp_path / "new", formats=["fp8"], activations=False)
+    theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)(torch.tensor([TOKENS])).logits[0]
+    assert torch.cosine_similarity(our_logits(load(folder)), theirs.float()).median() > 0.999

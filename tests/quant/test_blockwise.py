@@ -2,14 +2,17 @@
 
 import pytest
 import torch
+from exact_runs import Baseline
 from quant.test_checkpoints import TOKENS, altered, load, our_logits
+from quant.test_kernels import faithful_interpreter  # noqa: F401 - a fixture
 from tiny import ScriptedDrafter, save_target
-from tiny_hybrid import load_reference
+from tiny_hybrid import LINEAR, load_reference
 from tiny_mixtures import save_blockwise, save_qwen3_5_moe, save_qwen3_moe
 
 from specdec import Engine, SamplingParams, SpecdecError
 from specdec.evaluation.judge import unrounded
-from specdec.quant.layers import body_layers, quantized_layers
+from specdec.quant.layers import JoinedLinear, body_layers, quantized_layers
+from specdec.targets.target import load_target
 
 WIDE = {"hidden_size": 256, "head_dim": 64}
 EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
@@ -42,6 +45,14 @@ def test_speculation_gives_its_own_plain_tokens(folders):
     plain = Engine.from_pretrained(folders["qwen3_moe"], None, "cpu", "float64").generate([TOKENS], params)
     drafted = Engine.from_pretrained(folders["qwen3_moe"], ScriptedDrafter(plain, [3, 1]), "cpu", "float64")
     assert drafted.generate([TOKENS], params)[0].token_ids == plain[0].token_ids
+
+
+def test_a_mixture_in_fp8_decodes_exactly(tmp_path, device, ordered_products):
+    sizes = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "num_experts": 3, "num_experts_per_tok": 2}
+    original = save_qwen3_5_moe(tmp_path / "old", layer_types=[LINEAR], vocab_size=32, tokenizer=False, **sizes)
+    target = load_target(save_blockwise(original, tmp_path / "new"), device, "float32", "triton")
+    assert isinstance(target.decoder.layers[0].linear_attn.in_proj, JoinedLinear)
+    assert Baseline(target, [[3, 1]], [SamplingParams(3)]).in_chains([1], 3, prefill_tokens=1) == 0
 
 
 EXPERT = "model.layers.0.mlp.experts"
