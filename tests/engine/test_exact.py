@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from exact_runs import Baseline
+from exact_runs import decode as decode_exactly
 from tiny import ScriptedDrafter, save_target
 from tiny_hybrid import FULL, LINEAR, save_hybrid
 from tiny_vision import TILE, save_image_target
@@ -12,6 +13,7 @@ from tiny_vision import TILE, save_image_target
 from specdec import Engine, SamplingParams, SpecdecError
 from specdec.data.encoding import encode_samples
 from specdec.data.samples import TextSample
+from specdec.engine.prefixes import TOKENS_WORTH_A_PASS
 from specdec.engine.settings import EngineSettings
 from specdec.evaluation import evaluate as evaluation
 from specdec.evaluation.summary import require_lossless
@@ -38,6 +40,13 @@ def test_logits_are_the_same_bits_with_any_draft_batch_and_chunks(hybrid, ordere
     assert [output.token_ids for output in baseline.outputs] == [output.token_ids for output in usual]
     assert baseline.in_chains([1], 3, max_batch=2, prefill_tokens=3, skipped=1) == 0
     assert baseline.in_trees(3, 5, max_batch=2) == 0
+
+
+def test_logits_are_the_same_bits_after_a_cached_prefix(hybrid, ordered_products, monkeypatch):
+    monkeypatch.setitem(TOKENS_WORTH_A_PASS, "cuda", 1)
+    prompt, params = [*range(32), *range(32), 5], SamplingParams(1)
+    outputs, (first, repeated) = decode_exactly(hybrid, None, [prompt] * 2, [params] * 2, max_len=66)
+    assert [output.cached_tokens for output in outputs] == [0, 64] and torch.equal(first, repeated)
 
 
 def test_the_target_itself_stays_on_its_usual_kernels(hybrid):
