@@ -58,8 +58,13 @@ def main(settings: ParseSettings) -> None:
         writer = Writer(folder, [document for document in job.documents if folder.needs_writing(document)])
         pages_a_second = parse_pages(job, writer) if writer.missing else None
         log_summary(job, writer, pages_a_second)
-        if writer.faults:
-            raise writer.faults[0]
+        unseen = [
+            f"No page of {document.pages[0].path} could be given to the parser: see the lines above."
+            for document in writer.documents
+            if not any(folder.is_parsed(page.id) for page in document.pages)
+        ]
+        if faults := job.faults + unseen + writer.faults:
+            raise SpecdecError(f"{len(faults)} of {len(files)} documents failed. The first: {faults[0]}")
 
 
 class ParseJob(Job):
@@ -69,7 +74,7 @@ class ParseJob(Job):
         data, (suffix, _) = settings.data, FORMATS[settings.format]
         extras, edge = extras_of([], data.chat_template_kwargs), settings.target.page_edge
         read = partial(read_documents, instruction=data.instruction, extras_json=extras, edge=edge)
-        readable = read_each(files, read, ranges, suffix)
+        readable, self.faults = read_each(files, read, ranges, suffix)
         first_pages = [document.pages[0] for document in readable]
         kept = {page.group for page in select_samples(first_pages, (), data.excluded_documents)}
         self.documents = [document for document in readable if document.pages[0].group in kept]
@@ -92,8 +97,8 @@ class Writer:
     """Writes each document as soon as the folder has its last page, which for some is at once."""
 
     def __init__(self, folder: Folder, documents: list[Document]) -> None:
-        self.folder, self.written = folder, 0
-        self.faults: list[SpecdecError] = []
+        self.folder, self.documents = folder, documents
+        self.faults: list[str] = []
         self.missing: dict[str, PageSample] = {}  # by id, so that the pages of a copy are parsed once
         self.waiting: dict[str, list[Document]] = defaultdict(list)  # by the id of a page that they lack
         self.pages_left: Counter[str] = Counter()
@@ -115,10 +120,9 @@ class Writer:
             return
         try:
             self.folder.write(document)
-            self.written += 1
         except SpecdecError as error:  # such as a name that is too long, which must not hold up the other documents
             log.warning("%s", error)
-            self.faults.append(error)
+            self.faults.append(str(error))
 
 
 def parse_pages(job: ParseJob, writer: Writer) -> float:

@@ -13,7 +13,7 @@ import pypdfium2 as pdfium
 import pypdfium2.raw as raw
 from PIL import Image
 
-from specdec.errors import SpecdecError, first_line
+from specdec.errors import SpecdecError, first_line, require
 
 LONGEST_EDGE = 2048  # what the Idefics3 processors scale a page to
 # PDFium marks a hyphen that ends a line with U+FFFE. Parsers mostly write quotes and dashes in ASCII.
@@ -56,7 +56,9 @@ atexit.register(_open_documents.close)  # or pypdfium2 would list them on stderr
 
 
 def count_pages(path: Path) -> int:
-    with _reading(path), closing(pdfium.PdfDocument(path)) as document:
+    # Given the path of a PDF without pages, pypdfium2 would report the fault of whichever file failed last.
+    with _reading(path), closing(pdfium.PdfDocument(raw.FPDF_LoadDocument(bytes(path), None) or path)) as document:
+        require(len(document), f"{path} has no pages: replace it.")
         return len(document)
 
 

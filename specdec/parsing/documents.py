@@ -56,28 +56,34 @@ def find_files(paths: Sequence[str]) -> dict[str, Path]:
 
 def read_each(
     files: dict[str, Path], read: Callable[[dict[str, Path]], list[Sample]], ranges: Sequence[range], suffix: str
-) -> list[Document]:
-    """A file that cannot be read, or has none of the pages, is skipped unless all are such. A copy is not."""
-    stems = Counter(PurePosixPath(name).with_suffix("") for name in files)
-    documents, faults = [], []
+) -> tuple[list[Document], list[str]]:
+    """The documents that have some of the pages, a copy too, and why each file that cannot be read is none."""
+    stems = Counter(stem_of(name).casefold() for name in files)  # some file systems do not tell letter cases apart
+    documents, faults, too_short = [], [], []
     for name, path in files.items():
         try:
             every = [page for page in read({name: path}) if isinstance(page, PageSample)]
-            pages = [page for page in every if any(page.page in numbers for numbers in ranges)]
-            require(pages, f"{path} has none of the pages asked for: its last is page {len(every)}.")
         except SpecdecError as error:
             faults.append(str(error))
             continue
-        stem = PurePosixPath(name).with_suffix("")
-        documents.append(Document(f"{stem if stems[stem] == 1 else name}{suffix}", pages))
-    if len(files) == len(faults) == 1:
-        raise SpecdecError(faults[0])
-    for fault in faults:
-        log.warning("Skipped: %s", fault)
+        if pages := [page for page in every if any(page.page in numbers for numbers in ranges)]:
+            is_alone = stems[stem_of(name).casefold()] == 1
+            documents.append(Document((stem_of(name) if is_alone else name) + suffix, pages))
+        else:
+            too_short.append(f"{path} has none of the pages asked for: its last is page {len(every)}.")
+    if len(files) == 1 and not documents:
+        raise SpecdecError((faults + too_short)[0])
+    for reason in faults + too_short:
+        log.warning("Skipped: %s", reason)
     require(documents, f"None of the {len(files)} documents can be parsed: see the lines above.")
     file, count = Counter(document.file for document in documents).most_common(1)[0]
     require(count == 1, f"Two documents would be written to {file}: rename one.")
-    return documents
+    return documents, faults
+
+
+def stem_of(name: str) -> str:
+    """With its folders."""
+    return str(PurePosixPath(name).with_suffix(""))
 
 
 def text_layer_of(page: PageSample) -> str:

@@ -79,7 +79,8 @@ def require_room(folder: Path, size: int, what: str) -> None:
 @contextmanager
 def replacing_file(path: Path) -> Iterator[Path]:
     """Yields an empty file, which takes the place of `path` once the block has ended well and it is on the disk."""
-    partial = path.with_name(f"{path.name}.{uuid4().hex[:8]}.partial")  # two commands may share a report or a cache
+    # Two commands may share a report or a cache, and a name may be as long as the file system allows already.
+    partial = path.with_name(f"{path.name[:50]}.{uuid4().hex[:8]}.partial")
     try:
         with writing(path):
             partial.touch()

@@ -105,7 +105,7 @@ def test_unreadable_files_are_named_and_counted(tmp_path, caplog):
     caplog.clear()
     write_pdf(tmp_path / "good.pdf", ["fine"])
     assert names(tmp_path) == ["good.pdf:1"]
-    for expected in ("locked.pdf", "no-pages.pdf", "empty.pdf", "text.png", "link.pdf", "Skipped 5 of 6"):
+    for expected in ("locked.pdf", "no-pages.pdf has no pages", "empty.pdf", "text.png", "link.pdf", "Skipped 5 of 6"):
         assert expected in caplog.text
 
 

@@ -79,15 +79,15 @@ def target(tmp_path_factory):
 
 @pytest.fixture
 def run(target, tmp_path, monkeypatch, capsys):
-    """Gives the exit status and the last line that was printed."""
+    """Gives the exit status and the last `lines` that were printed."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HYDRA_FULL_ERROR", "0")
     monkeypatch.setattr(sys, "argv", ["specdec"])
 
-    def call(*arguments, command="parse"):
+    def call(*arguments, command="parse", lines=1):
         capsys.readouterr()
         status = cli.main([command, *arguments, f"target.path={target}", "device=cpu"])
-        return status, capsys.readouterr().err.strip().rpartition("\n")[2]
+        return status, "\n".join(capsys.readouterr().err.splitlines()[-lines:])
 
     return call
 
@@ -198,12 +198,35 @@ def test_a_folder_keeps_its_layout_and_a_broken_file_loses_no_other(run, engine)
     Image.new("RGB", (40, 50)).save("in/a.png")
     Path("in/broken.pdf").write_text("%PDF-1.4 and no more")
     engine.replies[""] = ["scanned"]
-    status, line = run("in", "x=1.pdf", "in/a.pdf")
-    assert status == 0 and line.startswith("6 documents are in") and "Documents skipped: 1." in line
+    status, line = run("in", "x=1.pdf", "in/a.pdf", lines=2)
+    assert line.startswith("6 documents are in") and "Documents skipped: 1." in line
+    assert status == 2 and "2 of 7 documents failed. The first: in/broken.pdf cannot be read" in line
     written = files()
     assert "since the parser could not be given it" in written.pop("flat.md")
     expected = {"a.pdf.md": "one\n", "a.png.md": "scanned\n", "copy.md": "one\n", "sub/b.v2.md": "two\n\nthree\n"}
     assert written == expected | {"x=1.md": "four\n"} and engine.asked.count("one") == 1
+
+
+def test_names_as_people_give_them(run, engine):
+    stems = ["[2024] Résumé, it's ${final}", "論" * 83]
+    paths = [str(write_pdf(f"{stem}.PDF", ["one"])) for stem in stems]
+    assert run(*paths)[0] == 0 and files() == {f"{stem}.md": "one\n" for stem in stems}
+
+
+def test_a_document_without_the_pages_is_no_failure(run, engine):
+    write_pdf("in/short.pdf", ["one"])
+    write_pdf("in/long.pdf", ["two", "three"])
+    assert run("in", "pages=2-")[0] == 0 and files() == {"long.md": "three\n"}
+
+
+def test_a_document_does_not_replace_another_of_its_name(run, engine):
+    write_pdf("2023/report.pdf", ["one"])
+    write_pdf("2024/report.pdf", ["two", "three"])
+    assert run("2023")[0] == 0
+    status, line = run("2024")
+    assert status == 2 and "2023/report.pdf, not" in line and files() == {"report.md": "one\n"}
+    shutil.rmtree("2023")
+    assert run("2024")[0] == 0 and files() == {"report.md": "two\n\nthree\n"}
 
 
 def test_it_goes_on_and_replaces_only_its_own_files(run, engine):
