@@ -52,8 +52,8 @@ def state_budget(job: TrainingJob, responses: Mapping[str, Response], trainings:
         return
     work, weights = workload_of(job, responses), count_target_weights(job)
     about = "at most" if work.is_bound else "about"
-    answering = f"{work.prompts:,} prompts of about {work.prompt_tokens:,.0f} tokens, and {about} "
-    answering += f"{work.prompts * work.response_tokens:,.0f} response tokens"
+    answering = f"{work.prompts:,} prompts of about {rough(work.prompt_tokens)} tokens, and {about} "
+    answering += f"{rough(work.prompts * work.response_tokens, up=work.is_bound)} response tokens"
     memory: dict[str, float] = {"the target": weights * job.training_dtype.itemsize}
     disk = {"responses": work.unanswered * work.response_tokens * BYTES_PER_STORED_TOKEN}
     times = {f"{about} {{}} to regenerate": regeneration_seconds(job, work, weights)} if work.unanswered else {}
@@ -68,7 +68,7 @@ def state_budget(job: TrainingJob, responses: Mapping[str, Response], trainings:
         costs = [training_cost(each, size, weights) for each, size in zip(trainings, sizes, strict=True)]
         times["about {} to train"] = sum(seconds for _, seconds in costs)
         anchors = costs[0][0] * train.anchors * train.accumulation
-        answering += f". Training draws about {anchors:,.0f} anchors from those"
+        answering += f". Training draws about {rough(anchors)} anchors from those"
 
     log.info("Tokens: %s.", answering)
     log.info("Memory: %s. Free: %s.", listed(memory), listed(free_memory(job)))
@@ -175,11 +175,20 @@ def listed(sizes: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {size_of(size)}" for name, size in sizes.items())
 
 
+def rough(number: float, up: bool = False, decimals: int = 0) -> str:
+    """To two digits, since more would claim a precision that no estimate here has. A bound is rounded `up`."""
+    places = min(decimals, 2 - len(str(int(number))))
+    rounded = round(number, places)
+    if up and rounded < number:
+        rounded += 10**-places
+    return f"{rounded:,.{max(places, 0)}f}"
+
+
 def size_of(size: float) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{math.ceil(size / 1e6)} MB"
+    return f"{rough(size / 1e9, decimals=1)} GB" if size >= 1e9 else f"{rough(size / 1e6, up=True)} MB"
 
 
 def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{math.ceil(seconds)} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{rough(seconds / 3600, decimals=1)} h"

@@ -13,15 +13,26 @@ def number(pattern, text):
     return int(re.search(pattern, text)[1].replace(",", ""))
 
 
-def test_the_budget_bounds_a_run_and_is_exact_once_responses_are_stored(specdec):
+def test_estimates_have_two_digits_and_a_bound_stays_one():
+    assert [budget.rough(number) for number in (11_363_222, 117, 72, 9.4, 0)] == ["11,000,000", "120", "72", "9", "0"]
+    assert [budget.rough(number, up=True) for number in (11_363_222, 5_100, 991)] == ["12,000,000", "5,100", "1,000"]
+    assert [budget.size_of(size) for size in (10, 723.7e6, 1.26e9, 1234.5e9)] == [
+        "1 MB",
+        "730 MB",
+        "1.3 GB",
+        "1,200 GB",
+    ]
+
+
+def test_the_budget_bounds_a_run_and_is_close_once_responses_are_stored(specdec):
     status, before = specdec("regenerate")
     tokens = sum(len(row["token_ids"]) for row in rows("out/responses.jsonl"))
     assert status == 0 and before.index("Time:") < before.index("Regenerating")
-    assert number(r"at most ([\d,]+) response tokens", before) == 13 * 9 >= tokens
+    assert number(r"at most ([\d,]+) response tokens", before) == 120 >= 13 * 9 >= tokens
     assert "to regenerate" in before and "to train" not in before
 
     after = specdec("train", "train.features=disk")[1]
-    assert number(r"about ([\d,]+) response tokens", after) == tokens
+    assert number(r"about ([\d,]+) response tokens", after) == pytest.approx(tokens, abs=5)
     assert number(r"([\d,]+) anchors", after) == 6 * 12
     assert "to regenerate" not in after and "features" in after[after.index("Disk:") : after.index("Time:")]
     assert "may not fit" not in after and "Tokens:" not in specdec("train", "train.features=disk")[1]
