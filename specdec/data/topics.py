@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 from string import Template
+from typing import Any
 
 import yaml
 from pydantic import BaseModel, Field, ValidationError
@@ -35,7 +36,7 @@ class Steering:
     max_tokens: int
 
 
-class Topics(BaseModel, extra="forbid", coerce_numbers_to_str=True):
+class Topics(BaseModel, extra="forbid"):
     topics: dict[str, Topic] = Field(min_length=1)
     words: dict[str, list[str]] = {}  # $name in a topic's text stands for one of these
     temperature: float = Field(1, gt=0, allow_inf_nan=False)
@@ -61,11 +62,29 @@ class Topics(BaseModel, extra="forbid", coerce_numbers_to_str=True):
         return Steering(name, system, opening.rstrip(" "), ending, topic.until, topic.max_tokens)
 
 
+class AsWritten(yaml.SafeLoader):
+    """YAML would read No as false, 1.50 as 1.5 and 12:30 as 750, and keep only the last of two equal keys."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null"):
+            return node.value  # pydantic makes numbers of those that must be
+        return super().construct_object(node, deep)
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            require((name := str(key.value)) not in seen, f"line {key.start_mark.line + 1} names {name} a second time")
+            seen.add(name)
+        return node
+
+
 def read_topics(path: str | Path) -> Topics:
     try:
-        topics = Topics.model_validate(yaml.safe_load(Path(path).expanduser().read_bytes()))
+        topics = Topics.model_validate(yaml.load(Path(path).expanduser().read_bytes(), AsWritten))
     except OSError as error:
         raise SpecdecError(f"Cannot read {path} ({error.strerror}): check data.topics=.") from None
+    except SpecdecError as error:
+        raise SpecdecError(f"{path}: {error}: rename or remove one.") from None
     except yaml.YAMLError as error:
         raise SpecdecError(f"{path} is no YAML in UTF-8 or UTF-16: {' '.join(str(error).split())}") from None
     except ValidationError as error:
