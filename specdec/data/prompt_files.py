@@ -4,6 +4,7 @@ import bz2
 import codecs
 import gzip
 import json
+import logging
 import lzma
 import re
 import zlib
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from specdec.data.arrow import decompress_zstd, parquet_rows
-from specdec.data.rows import PROMPT_FIELDS, reject_repeated_fields
+from specdec.data.rows import PROMPT_FIELDS, RECORD_START, reject_repeated_fields
 from specdec.data.tables import table_rows
 from specdec.data.values import field_name
 from specdec.errors import SpecdecError, first_line
@@ -25,6 +26,8 @@ TEXT_SUFFIXES = (*JSON_LINES_SUFFIXES, ".json", ".csv", ".tsv", ".txt")
 PROMPT_SUFFIXES = (*TEXT_SUFFIXES, ".parquet")
 DECOMPRESS = {".gz": gzip.decompress, ".bz2": bz2.decompress, ".xz": lzma.decompress, ".zst": decompress_zstd}
 LIST_PUNCTUATION = re.compile(r"[\s,]*")
+
+log = logging.getLogger(__name__)
 
 
 def format_of(path: Path) -> str:
@@ -50,7 +53,19 @@ def _json_lines_rows(path: Path, text: str) -> Rows:
     lines = _filled_lines(text)
     if len(lines) > 1 and lines[0][1].startswith("[") and _is_json(text):  # a JSON list saved as .jsonl
         return _json_rows(path, text)
+    if text.startswith(RECORD_START):
+        return _record_rows(path, lines)
     return ((str(number), _json_line(line)) for number, line in lines)
+
+
+def _record_rows(path: Path, lines: list[tuple[int, str]]) -> Rows:
+    """A server that is still writing, or was killed, leaves half a row. After a restart, whole ones follow it."""
+    for number, line in lines:
+        row = _json_line(line)
+        if isinstance(row, SpecdecError) and RECORD_START.startswith(line[: len(RECORD_START)]) and not _is_json(line):
+            log.warning("Skipped %s:%d: the recorded request is cut off.", path, number)
+        else:
+            yield str(number), row
 
 
 def _json_rows(path: Path, text: str) -> Rows:

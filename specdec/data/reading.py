@@ -52,13 +52,8 @@ def read_samples(
 
 
 def _read_files(path: Path, instruction: str, columns: Columns, bad_rows: BadRows, edge: int | None) -> list[Sample]:
-    try:
-        require(path.exists(), f"{path} does not exist; point data.path= at a prompt file, a PDF, an image or a folder")
-        found = list(_files_under(path, set())) if path.is_dir() else [path]
-    except OSError as error:
-        raise SpecdecError(f"cannot read {error.filename}: {error.strerror}; check data.path=") from None
-    files = {_name(file, path if path.is_dir() else path.parent): file for file in found}
-
+    files = files_at(path)
+    require(path.exists(), f"{path} does not exist; point data.path= at a prompt file, a PDF, an image or a folder")
     documents = {name: file for name, file in files.items() if file.suffix.lower() in DOCUMENT_SUFFIXES}
     # Beside documents, text files are notes and labels far more often than prompts.
     chosen = documents or {name: file for name, file in files.items() if format_of(file) in PROMPT_SUFFIXES}

@@ -23,6 +23,7 @@ CHAT_AS_TEXT = re.compile(
     re.DOTALL,
 )
 RECORD_FIELD, RECORD_VERSION = "specdec_record", 1  # in each row that the server records
+RECORD_START = f'{{"{RECORD_FIELD}"'
 SCHEMA_KEY = re.compile(r"""["'](name|type|function)["']\s*:""")
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from specdec.data.prompt_files import JSON_LINES_SUFFIXES
-from specdec.data.rows import RECORD_FIELD, RECORD_VERSION, prompt_from_row
+from specdec.data.rows import RECORD_FIELD, RECORD_START, RECORD_VERSION, prompt_from_row
 from specdec.errors import SpecdecError, first_line, require
 from specdec.server.intake import Order
 from specdec.server.replies import Reply
@@ -22,8 +22,6 @@ from specdec.storage.images import locate_image
 log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
-
-ROW_START = f'{{"{RECORD_FIELD}"'.encode()
 
 
 class Record:
@@ -37,10 +35,10 @@ class Record:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with open(self.path, "ab+", opener=private) as file:
                 file.seek(0)
-                start = file.read(len(ROW_START))
+                start = file.read(len(RECORD_START)).decode(errors="replace")
         except OSError as error:
             raise SpecdecError(f"Cannot write {path} ({error.strerror}): choose another server.record.") from None
-        require(start in (b"", ROW_START), f"{path} exists and is no record: choose another server.record.")
+        require(start in ("", RECORD_START), f"{path} exists and is no record: choose another server.record.")
 
     def add(self, reply: Reply, escaped: Callable[[Any], Any]) -> None:
         """A failure is the operator's to know of, and costs the client nothing."""
@@ -94,7 +92,7 @@ class Record:
         with open(self.path, "ab+", buffering=0, opener=private) as file:
             fcntl.flock(file, fcntl.LOCK_EX)  # against other threads, and other servers
             size = file.seek(0, os.SEEK_END)
-            if size and os.pread(file.fileno(), 1, size - 1) != b"\n":  # as an editor may leave it
+            if size and os.pread(file.fileno(), 1, size - 1) != b"\n":  # as an editor or a kill may leave it
                 lines = b"\n" + lines
             try:
                 while lines:

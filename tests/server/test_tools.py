@@ -373,6 +373,16 @@ def test_a_record_goes_on_after_an_edit_or_a_move_and_its_failure_costs_no_reply
     assert [sample.prompt() for sample in read_samples(path)] == [user("d")]
 
 
+@pytest.mark.parametrize("kept", [5, 200])
+def test_half_a_row_that_a_kill_left_costs_no_other(qwen, tmp_path, caplog, kept):
+    with scripted(qwen, path := tmp_path / "traffic.jsonl") as (server, _):
+        server.ask(CHAT, {"messages": user("a")})
+        path.write_text(path.read_text() + path.read_text()[:kept])
+        assert len(read_samples(path)) == 1 and "traffic.jsonl:2: the recorded request is cut off" in caplog.text
+        server.ask(CHAT, {"messages": user("b")})
+    assert [sample.prompt() for sample in read_samples(path)] == [user("a"), user("b")]
+
+
 def test_a_record_is_never_added_to_another_file(tmp_path):
     (tmp_path / "prompts.jsonl").write_text('{"prompt": "a"}')
     (tmp_path / "folder.jsonl").mkdir()
