@@ -23,6 +23,8 @@ from specdec.evaluation.summary import require_lossless
 from specdec.jobs.evaluation import measure_drafter
 from specdec.jobs.job import Job
 from specdec.jobs.resuming import evaluation_settings, model_fingerprint
+from specdec.jobs.settings import Settings
+from specdec.jobs.sources import is_self_made
 from specdec.jobs.training_job import TrainingJob
 from specdec.storage.files import read_json, write_text, writing
 from specdec.storage.journal import Stages
@@ -37,7 +39,7 @@ DRAFTERS_ENGINE_KEYS = ("draft", "tree_nodes", "drafter_format", "drafter_head_f
 class DataSet:
     def __init__(self, entry: Entry, common: TrainingJob) -> None:
         self.entry, self.common, self.is_held_out = entry, common, entry.name == HELD_OUT
-        self.job = common if self.is_held_out else Job(entry.settings, common.frontend)
+        self.job = common if self.is_held_out else Job(with_own_file(entry), common.frontend)
         self.samples: list[Sample] = []
 
     def choose(self, trained: set[str]) -> None:
@@ -49,7 +51,9 @@ class DataSet:
             self.job.params = self.job.sampling_params()
             self.job.check_page_keys()
         else:
+            self.job.loaded = self.common.loaded  # if the target writes these prompts, one copy of it will do
             offered = select_samples(self.job.samples, data.held_out_documents, data.excluded_documents)
+            self.job.loaded = None
         unseen = [sample for sample in offered if sample.group not in trained]
         require(unseen, "a compared drafter is trained on each of these prompts: evaluate on others.")
         self.samples = self.job.to_evaluate(unseen)
@@ -65,6 +69,15 @@ class DataSet:
         encoded = list(self.job.encode(self.samples, self.job.settings.hints))
         require(encoded, "None of the prompts to evaluate on could be read: see the lines above.")
         return encoded
+
+
+def with_own_file(entry: Entry) -> Settings:
+    """Prompts that the target writes for a set must not take the place of those that it wrote for training."""
+    settings, data = entry.settings, entry.settings.data
+    if not is_self_made(data) or data.self_file:
+        return settings
+    path = Path(settings.out, f"self_prompts.{slug(entry.label)}.jsonl")
+    return replace(settings, data=replace(data, self_file=str(path)))
 
 
 @dataclass

@@ -9,39 +9,10 @@ import numpy as np
 from specdec.comparison.cells import Cell
 from specdec.data.samples import digest
 from specdec.evaluation.acceptance import RESAMPLES
+from specdec.report.formats import Row
 
 MEAN = "mean"
 DRAWS_AT_ONCE = 100
-
-
-@dataclass
-class Row:
-    """The columns of table.csv."""
-
-    drafter: str
-    data: str
-    temperature: float
-    acceptance_length: float | None = None
-    acceptance_low: float | None = None
-    acceptance_high: float | None = None
-    difference: float | None = None  # from the first drafter
-    difference_low: float | None = None
-    difference_high: float | None = None
-    acceptance_length_with_loops: float | None = None
-    seed_deviation: float | None = None
-    speedup: float | None = None
-    tokens_per_second: float | None = None
-    plain_tokens_per_second: float | None = None
-    timed_prompts: int | None = None
-    timed_acceptance_length: float | None = None
-    prompts: int | None = None
-    loops: int | None = None
-    seeds: int | None = None
-    lossless: bool | None = None
-    train_steps: int | None = None
-    train_seconds: float | None = None
-    train_tokens: int | None = None
-    error: str | None = None
 
 
 @dataclass

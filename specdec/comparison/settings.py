@@ -51,3 +51,9 @@ class CompareSettings(Settings):
         # They are no keys. `overrides` fills them, since only it can read presets.
         self.drafters: list[Entry] = []
         self.sets: list[Entry] = []
+
+    def without_text(self) -> dict[str, Any]:
+        """An entry of compare.data may hold a template or an instruction."""
+        keys = super().without_text()
+        keys["compare"]["data"] = [entry.label for entry in self.sets]
+        return keys

@@ -10,7 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 
-from specdec.comparison.rows import Row
+from specdec.report.formats import Row
 
 LATEX_WORDS = {"\\": "textbackslash", "~": "textasciitilde", "^": "textasciicircum", "|": "textbar"}
 LATEX_WORDS |= {"<": "textless", ">": "textgreater"}

@@ -78,7 +78,7 @@ class Entries:
         if key := next((key for key in keys if key.startswith(("train.", "data."))), ""):
             require(is_trainable(settings.drafter), f"{key} is for training, which this drafter has none of.")
             require(not is_trained, f"{key} is for training: to train it further, write <preset> drafter.path={name}.")
-        short = name.rpartition(":")[2] if "drafter.code" in named else PurePath(name.removesuffix("/drafter")).name
+        short = name.rpartition(":")[2] if "drafter.code" in named else run_of(name)
         return Entry(label or described(short, keys), name, keys, settings, is_trained)
 
     def data_set(self, given: Any, common: CompareSettings) -> Entry:
@@ -145,6 +145,12 @@ def read_preset(name: str, read: Callable[[str], DictConfig]) -> DictConfig | No
         if Path(name).exists():
             return None
         raise
+
+
+def run_of(path: str) -> str:
+    """The name of a drafter's folder, or of the run that it is in."""
+    folder = PurePath(path)
+    return folder.parent.name if folder.name == "drafter" and folder.parent.name else folder.name
 
 
 def described(name: str, keys: Mapping[str, Any]) -> str:

@@ -1,7 +1,7 @@
 """What `specdec compare` wrote: its runs, and its table."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 from specdec.report.formats import Compared, ComparedRow
@@ -111,7 +111,7 @@ def bars(own: Comparison, temperature: float) -> list[Plot]:
 
 def every_row(own: Comparison) -> Table:
     """table.csv, with `failed` for its errors: they may quote the data, and this table goes to wandb."""
-    keys = [key for key in ComparedRow.model_fields if key not in ("drafter", "error", "cells")]
+    keys = [field.name for field in fields(ComparedRow) if field.name not in ("drafter", "error", "cells")]
     rows = [
         [own.drafter(row.drafter), *(getattr(row, key) for key in keys), bool(row.error)]
         for row in own.result.rows + own.result.means

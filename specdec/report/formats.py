@@ -1,5 +1,6 @@
 """What the report reads of a run's files. Other keys are ignored, and those with a default may be absent."""
 
+from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
@@ -109,14 +110,17 @@ class Evaluation(Measured):
     trained_with: dict[str, Any] | None = None
 
 
-class ComparedRow(Record):
+@dataclass
+class Row:
+    """Of a comparison's table, as `specdec compare` writes it: the columns of table.csv."""
+
     drafter: str
     data: str
     temperature: float
     acceptance_length: float | None = None
     acceptance_low: float | None = None
     acceptance_high: float | None = None
-    difference: float | None = None
+    difference: float | None = None  # from the first drafter
     difference_low: float | None = None
     difference_high: float | None = None
     acceptance_length_with_loops: float | None = None
@@ -124,15 +128,21 @@ class ComparedRow(Record):
     speedup: float | None = None
     tokens_per_second: float | None = None
     plain_tokens_per_second: float | None = None
+    timed_prompts: int | None = None
+    timed_acceptance_length: float | None = None
     prompts: int | None = None
     loops: int | None = None
     seeds: int | None = None
     lossless: bool | None = None
-    train_steps: int | float | None = None
+    train_steps: int | None = None
     train_seconds: float | None = None
-    train_tokens: int | float | None = None
+    train_tokens: int | None = None
     error: str | None = None
-    cells: list[str] = []
+
+
+@dataclass
+class ComparedRow(Row):
+    cells: list[str] = field(default_factory=list)  # the folders of its evaluations
 
 
 class Labelled(Record):

@@ -14,12 +14,14 @@ import torch
 from runs import signalled, weights
 
 import specdec
-from specdec.comparison.rows import Row, interval, resampled
+from specdec.commands import compare as command
+from specdec.comparison.rows import interval, resampled
 from specdec.comparison.tables import as_csv, as_latex, as_markdown, paper_tables
 from specdec.engine.engine import Engine
 from specdec.evaluation import evaluate
 from specdec.evaluation.differences import Difference
 from specdec.jobs import job
+from specdec.report.formats import Row
 from specdec.training.trainer import Trainer
 
 PAGE = (Path(__file__).parents[2] / "docs/compare.md").read_text()
@@ -121,6 +123,14 @@ def test_a_trained_drafter_is_taken_as_it_is_and_kept_from_its_prompts(grid, com
     assert [(row["drafter"], row["data"], row["prompts"]) for row in table()] == [
         (drafter, "old, é", "3") for drafter in ("ngram", "Old")
     ]
+
+
+def test_a_run_names_its_drafter_and_wandb_gets_no_template(grid, compare, monkeypatch):
+    runs = calls_of(monkeypatch, command, "tracking")
+    sets = "compare.data=[a.jsonl data.template='Secret: {prompt}']"
+    assert compare(f"compare.drafters=[{grid[0]}/dflash2/drafter/]", sets)[0] == 0
+    assert table()[0]["drafter"] == "dflash2" and "Secret" in Path("out/dflash2/a-t0/eval.json").read_text()
+    assert runs[0][2]["compare"]["data"] == ["a"] and "Secret" not in str(runs[0][2])
 
 
 def test_shared_features_train_what_a_run_of_its_own_would(compare):

@@ -212,3 +212,11 @@ def test_each_workload_has_its_own_folder_and_wandb_gets_no_template():
     settings = [settings_given("run", "device=cpu", "target.path=model", *keys)[0] for keys in workloads]
     assert [Path(each.out).name for each in settings] == ["model", "model-self", "model-self-b"]
     assert "Secret" not in json.dumps(settings[2].without_text())
+
+
+def test_a_comparison_writes_its_test_prompts_beside_the_training_ones(common, command_line):
+    fresh = "compare.data=[self data.self_seed=1 data.self_prompts=3 data.topics=topics.yaml]"
+    small = ["sampling.max_tokens=4", "sampling.ignore_eos=true", "evaluate.timed_prompts=1", "wandb.mode=disabled"]
+    lists = ["compare.drafters=[ngram]", fresh.replace("[", "[held-out, ")]
+    assert command_line([], [])("compare", *common, *SELF, *small, *lists)[0] == 0
+    assert [len(path.read_text().splitlines()) for path in (FILE, Path("out/self_prompts.self.jsonl"))] == [12, 3]
