@@ -13,7 +13,7 @@ compare:  # an entry is a name and then any keys of its own, as in "dflash2 labe
   seeds: null  # of training and of sampling; null: `seed`
 
 evaluate:
-  prompts: ${by_device:${data.held_out},null}  # of each set; null: all
+  prompts: ${by_device:${data.held_out},null}  # how many prompts of each set to decode; null: all
   batch_sizes: [1]
 
 hydra:

@@ -6,7 +6,7 @@ defaults:
 prompt: null  # one user message, whose answer is printed
 
 engine:
-  draft: auto  # so that a drafter off its workload costs next to nothing
+  draft: auto  # chain, tree, or auto for whichever is fastest, no draft included
 
 hydra:
   help:

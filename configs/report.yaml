@@ -4,7 +4,7 @@ defaults:
 
 runs: null  # folders of runs, sweeps or comparisons, which may also be given as plain words; null: `out`
 out: ${report_folder:${runs}}  # gets report.html; by default the one folder given, and otherwise runs
-max_outputs: 256  # of each run
+max_outputs: 256  # the most outputs to show of each run
 max_tokens: 600000  # of the outputs of all runs, which share them evenly
 max_pages: 24  # page images, of the first outputs and the worst
 

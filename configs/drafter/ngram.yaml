@@ -4,5 +4,5 @@ defaults: [dflash2, _self_]
 kind: ngram
 block_size: 8
 options:
-  longest: 4  # tokens that a match may have
-  shortest: 1  # and must have
+  longest: 4  # the most tokens that a match may have
+  shortest: 1  # the fewest that it must have

@@ -3,8 +3,8 @@
 import os
 import sys
 from argparse import ArgumentParser
-from collections.abc import Callable
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from io import StringIO
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from specdec.errors import SpecdecError, require
 from specdec.overrides.faults import explained_faults
+from specdec.overrides.help import explained
 from specdec.overrides.resolvers import home, register_resolvers
 from specdec.overrides.schema import Schema
 from specdec.overrides.words import Words
@@ -81,8 +82,19 @@ def launch(program: Path, schema: Schema, arguments: list[str]) -> None:
     with explained_faults(schema, words):
         if "shell_completion" not in options:  # whose words are no keys
             words = Words(words, schema, multirun="multirun" in options, compose=compose).overrides()
-        run_hydra(program, words, options, jobs.run)
+        with explained_keys(schema.command) if "help" in options else nullcontext():
+            run_hydra(program, words, options, jobs.run)
     jobs.raise_first_error()
+
+
+@contextmanager
+def explained_keys(command: str) -> Iterator[None]:
+    printed = StringIO()
+    try:
+        with redirect_stdout(printed):
+            yield
+    finally:  # Hydra exits once it has printed its help
+        print(explained(printed.getvalue(), command), end="")
 
 
 def run_hydra(program: Path, overrides: list[str], options: dict[str, Any], task: Callable[[DictConfig], None]) -> None:
