@@ -19,6 +19,7 @@ from specdec.engine.hints import Hinted
 from specdec.engine.launchers import GraphLauncher, Launcher, Readback
 from specdec.engine.output import Output
 from specdec.engine.pairing import doubtful_first, naming_prompt, paired
+from specdec.engine.prefill_graphs import PrefillGraphs
 from specdec.engine.request import Request
 from specdec.engine.runner import NoDrafter, Runner, Step
 from specdec.engine.scheduler import Scheduler
@@ -58,6 +59,10 @@ class Engine:
         if formats != ("bf16", "bf16") and not isinstance(drafter, NoDrafter):
             drafter._quantize(target, *formats)
         self._launch = (GraphLauncher if self.uses_graphs else Launcher)(self._runner, self.max_batch)
+        self._prefill_graphs = None
+        # A hybrid's prefill is planned on the host, and only a generic target's step is checked for capture.
+        if isinstance(self._launch, GraphLauncher) and not (target.config.is_hybrid or target.config.why_generic):
+            self._prefill_graphs = PrefillGraphs(self._launch, settings.prefill_tokens)
         self._automatic = Automatic(self._launch, drafts) if len(drafts) > 1 else None
         self._hint_tokens, self._hinted_chain = settings.hint_tokens, settings.hinted_chain(target.config, drafter)
         self._overlap = on_gpu if settings.overlap is None else settings.overlap
@@ -228,7 +233,7 @@ class Engine:
         hints: bool = False,
         trees: bool = True,
     ) -> None:
-        """Capture every batch size's graph for requests like `params` now, and not on first use.
+        """Capture the graphs of every size for requests like `params` now, and not on first use.
 
         Without `trees`, the automatic choice captures those only once it expects them to pay.
         """
@@ -236,6 +241,8 @@ class Engine:
         with self._exclusive():
             mode = self._mode(params, logprobs, hinted=hints)
             with self._on_device():
+                if self._prefill_graphs is not None:
+                    self._prefill_graphs.prepare()
                 if (draft := self._fixed_draft(mode)) is not None:
                     self._launch.prepare(mode, lambda _: [draft])
                 elif self._automatic is not None:
@@ -285,7 +292,8 @@ class Engine:
             if admitted := [chunk.request for chunk in chunks if chunk.is_first]:
                 runner.admit(admitted)
             ready = [chunk.request for chunk in chunks if chunk.is_last]
-            first_tokens = runner.prefill(chunks, len(ready), Mode.serving(r.mode for r in ready))
+            mode = Mode.serving(request.mode for request in ready)
+            first_tokens = runner.prefill(chunks, len(ready), mode, self._prefill_graphs or runner.run_target)
             if entries := scheduler.prefixes.entries_for_states([chunk.request for chunk in chunks]):
                 runner.save_states(entries)
         except BaseException:  # such as Ctrl-C in a notebook, whose engine is used again

@@ -92,13 +92,13 @@ class GraphLauncher(Launcher):
 
     def step_graph(self, bucket: int, mode: Mode, draft: Draft) -> tuple[torch.cuda.CUDAGraph, Step]:
         if (found := self.graphs.get(self.key(bucket, mode, draft))) is None:
-            found = self.capture(bucket, lambda slots: self.runner.step(slots, mode, draft))
+            found = self.capture(lambda: self.runner.step(self.slots[:bucket], mode, draft))
             self.graphs[self.key(bucket, mode, draft)] = found  # the capture may have shown that scores are lacking
         return found
 
     def catch_up_graph(self, bucket: int) -> torch.cuda.CUDAGraph:
         if bucket not in self.catch_up_graphs:
-            self.catch_up_graphs[bucket], _ = self.capture(bucket, self.read_backlog)
+            self.catch_up_graphs[bucket], _ = self.capture(lambda: self.read_backlog(self.slots[:bucket]))
         return self.catch_up_graphs[bucket]
 
     def replay(self, graph: torch.cuda.CUDAGraph, slots: list[int]) -> None:
@@ -107,7 +107,7 @@ class GraphLauncher(Launcher):
             self.uploaded = slots
         graph.replay()
 
-    def capture(self, rows: int, run: Callable[[Tensor], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
+    def capture(self, run: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
         # A first run compiles the kernels. It uses padding rows, so that no request advances.
         self.slots.fill_(self.padding)
         self.uploaded = []
@@ -115,13 +115,13 @@ class GraphLauncher(Launcher):
         self.stream.wait_stream(current)
         with torch.cuda.stream(self.stream), ExitStack() as on_exit:
             with self.runner.decoder.rehearsal():
-                run(self.slots[:rows])
+                run()
             if gc.isenabled():
                 gc.disable()  # freeing another engine's graph in the middle would void the capture
                 on_exit.callback(gc.enable)
             graph.capture_begin(self.pool, capture_error_mode="thread_local")
             on_exit.callback(graph.capture_end)
-            result = run(self.slots[:rows])
+            result = run()
         current.wait_stream(self.stream)
         graph.replay()  # the first one is slow, as it uploads the graph
         return graph, result

@@ -1,6 +1,6 @@
 """The passes that run on the device. None reads it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -25,6 +25,8 @@ from specdec.sampling.sampler import Mode, Sampler
 from specdec.targets.exact import exact_target
 from specdec.targets.target import Target
 from specdec.targets.vision import MRopeTower
+
+TargetPass = Callable[[Tensor, Batch], tuple[Tensor, Tensor]]  # `Runner.run_target`, or a graph of it
 
 
 class Step(NamedTuple):
@@ -113,8 +115,7 @@ class Runner:
         """Draft, verify, accept and commit for the requests in slots [R]."""
         window, tree, chain = self.propose(slots, mode, draft)
         batch, tokens, path = window.batch, window.tokens, None
-        embeddings = self.decoder.embed_tokens(tokens.flatten())
-        hidden, features = self.decoder(embeddings, batch, self.cache, self.drafter.feature_layers)
+        hidden, features = self.run_target(self.decoder.embed_tokens(tokens.flatten()), batch)
         logits, picked = self.pick(hidden, window, mode)
         if tree is not None:  # from here on, the path that the target took stands for the window
             path = self.ops.tree_path(tree, tokens, picked, chain)
@@ -151,11 +152,10 @@ class Runner:
             tree = self.ops.prune_tree(proposal.tree.with_branch(branch) if branch else proposal.tree, nodes, levels)
         return state.tree_window(slots, tree), tree, proposal.tokens
 
-    def prefill(self, chunks: Sequence[Chunk], finished: int, mode: Mode) -> Tensor | None:
+    def prefill(self, chunks: Sequence[Chunk], finished: int, mode: Mode, run_target: TargetPass) -> Tensor | None:
         """Read pieces of prompts, of which the first `finished` end theirs and get a first token."""
         batch, tokens = self.state.prompt_batch(chunks)
-        embeddings = self.embed_prompts(chunks, tokens, batch)
-        hidden, features = self.decoder(embeddings, batch, self.cache, self.drafter.feature_layers)
+        hidden, features = run_target(self.embed_prompts(chunks, tokens, batch), batch)
         self.drafter.observe(batch, tokens, features)
         self.drafter.commit(batch, batch.offsets.diff())
         if not finished:
@@ -163,6 +163,10 @@ class Runner:
         window = self.state.window(batch.slots[:finished], 1)
         logits, picked = self.pick(hidden[batch.offsets[1 : finished + 1] - 1], window, mode)
         return self.accept(window.batch.slots, window.tokens, logits, picked, mode)
+
+    def run_target(self, embeddings: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The final states [N, H], and the features that the drafter reads."""
+        return self.decoder(embeddings, batch, self.cache, self.drafter.feature_layers)
 
     def admit(self, requests: Sequence[Request]) -> None:
         slots = upload([request.slot for request in requests], self.state.device)
