@@ -90,7 +90,7 @@ def test_replay_equals_the_references_as_the_batch_changes(build, expected, kind
 
 
 def test_a_slot_is_reused_while_its_last_step_is_unread(build, expected):
-    engine = build("dflash2", max_batch=1)
+    engine = build("dflash2", max_batch=1, prefix_cache=False)  # no page outlives its request
     engine.warm_up()
     for prompt, params, answer in zip(PROMPTS, PARAMS, expected("dflash2")):
         cancelled = engine.add(PROMPTS[3], replace(params, max_tokens=100, stop_token_ids=None))
