@@ -1,3 +1,4 @@
+import logging
 import os
 import sys
 from importlib import import_module
@@ -23,6 +24,16 @@ del sys.modules["fla"]
 @pytest.fixture(scope="session")
 def device():
     return torch.device("cuda" if HAS_GPU else "cpu")
+
+
+@pytest.fixture(autouse=True)
+def root_logger():
+    """Hydra's own flags give it a handler on the captured output, which is closed by the time of the next test."""
+    root = logging.getLogger()
+    level, handlers = root.level, root.handlers.copy()
+    yield
+    root.setLevel(level)
+    root.handlers[:] = [handler for handler in root.handlers if handler in handlers or "pytest" in handler.__module__]
 
 
 @pytest.fixture
