@@ -13,7 +13,9 @@ from tiny_vision import save_image_target, write_pdf
 
 from specdec import Engine, SamplingParams, cli
 from specdec.commands.quantize import QuantizeSettings
+from specdec.comparison.settings import CompareSettings
 from specdec.engine.hints import Hinted
+from specdec.jobs.settings import Settings
 from specdec.tracking import wandb_mode
 
 QUICK = ["device=cpu", "train.dtype=float32", "drafter.block_size=4", "drafter.layers=1", "drafter.selector_rank=8"]
@@ -240,8 +242,11 @@ def test_a_fault_gets_one_line_before_the_weights_load(specdec, target, monkeypa
 )
 def test_every_preset_composes(preset):
     quantizes = preset.parent.name == "quant" or preset.stem.endswith("-quantize")
-    own = {"command": "quantize", "schema": QuantizeSettings} if quantizes else {}
-    settings = settings_of(f"{preset.parent.name}={preset.stem}", "target.path=org/model", **own)
+    command = "quantize" if quantizes else "compare" if "\ncompare:" in preset.read_text() else "run"
+    schema = {"quantize": QuantizeSettings, "compare": CompareSettings, "run": Settings}[command]
+    settings = settings_of(
+        f"{preset.parent.name}={preset.stem}", "target.path=org/model", command=command, schema=schema
+    )
     assert settings.out.startswith("runs/")
 
 

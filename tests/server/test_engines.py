@@ -33,7 +33,7 @@ def worker_of(*keys):
 def ask(worker, request, prompt, choices, max_tokens):
     params = vars(SamplingParams(max_tokens=max_tokens, ignore_eos=True))
     own = {"prompt": prompt, "hint": [], "logprobs": None, "choices": [(choice, params) for choice in choices]}
-    worker.handle(own | {"request": request}, None)
+    worker.handle(own | {"request": request, "cache_salt": ""}, None)
 
 
 @pytest.mark.parametrize(
