@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -23,12 +24,14 @@ from specdec.parsing.folder import PAGES_FILE, Folder
 from specdec.parsing.formats import FORMATS
 from specdec.parsing.parser import Parser
 from specdec.parsing.views import RETRIES
+from specdec.parsing.workers import page_workers
 from specdec.progress import progress_bar
 from specdec.storage.claim import claimed
 
 log = logging.getLogger(__name__)
 
 PARSE = defaults("parse")
+MOST_TEXTS_AHEAD = 16  # a whole folder would otherwise wait in memory, when only the format changes
 
 
 @dataclass
@@ -55,8 +58,11 @@ def main(settings: ParseSettings) -> None:
     with claimed(settings.out, PAGES_FILE):
         job = ParseJob(settings, files, ranges)
         folder = Folder(job.out, job.made_with(), settings.format, settings.overwrite)
-        writer = Writer(folder, [document for document in job.documents if folder.needs_writing(document)])
-        pages_a_second = parse_pages(job, writer) if writer.missing else None
+        unwritten = [document for document in job.documents if folder.needs_writing(document)]
+        with page_workers(job.workers_for(job.samples)) as workers:
+            writer = Writer(folder, unwritten, workers)
+            writer.write_texts(wait=True)
+            pages_a_second = parse_pages(job, writer, workers) if writer.missing else None
         log_summary(job, writer, pages_a_second)
         unseen = [
             f"No page of {document.pages[0].path} could be given to the parser: see the lines above."
@@ -96,8 +102,9 @@ class ParseJob(Job):
 class Writer:
     """Writes each document as soon as the folder has its last page, which for some is at once."""
 
-    def __init__(self, folder: Folder, documents: list[Document]) -> None:
-        self.folder, self.documents = folder, documents
+    def __init__(self, folder: Folder, documents: list[Document], workers: Executor) -> None:
+        self.folder, self.documents, self.workers = folder, documents, workers
+        self.texts: dict[Future[str], Document] = {}  # those that the workers have been asked for
         self.faults: list[str] = []
         self.missing: dict[str, PageSample] = {}  # by id, so that the pages of a copy are parsed once
         self.waiting: dict[str, list[Document]] = defaultdict(list)  # by the id of a page that they lack
@@ -116,27 +123,32 @@ class Writer:
             self.write_if_whole(document)
 
     def write_if_whole(self, document: Document) -> None:
-        if self.pages_left[document.file]:
-            return
-        try:
-            self.folder.write(document)
-        except SpecdecError as error:  # such as a name that is too long, which must not hold up the other documents
-            log.warning("%s", error)
-            self.faults.append(str(error))
+        if not self.pages_left[document.file]:
+            self.texts[self.workers.submit(self.folder.as_text, self.folder.pages_of(document))] = document
+        self.write_texts(wait=len(self.texts) > MOST_TEXTS_AHEAD)
+
+    def write_texts(self, wait: bool) -> None:
+        for text in [text for text in self.texts if wait or text.done()]:
+            try:
+                self.folder.write(self.texts.pop(text), text.result())
+            except SpecdecError as error:  # such as a name that is too long, which must not hold up other documents
+                log.warning("%s", error)
+                self.faults.append(str(error))
 
 
-def parse_pages(job: ParseJob, writer: Writer) -> float:
+def parse_pages(job: ParseJob, writer: Writer, workers: Executor) -> float:
     """Returns the pages a second, with rendering, retries and writing, but without loading the target."""
     samples, total, own = list(writer.missing.values()), len({page.id for page in job.samples}), job.settings
     if len(samples) < total:
         log.info("Going on after %d of %d pages", total - len(samples), total)
-    parser = Parser(generation_engine(job), job.params, own.retries, own.min_f1)
+    parser = Parser(generation_engine(job), job.params, own.retries, own.min_f1, workers)
     start = perf_counter()
     with progress_bar("Parsing", total, total - len(samples)) as advance:
         for page in parser.parse(samples, job.encode(samples, own.hints)):
             writer.folder.pages.append(page)
             writer.page_ended(page.id)
             advance("")
+    writer.write_texts(wait=True)
     return len(samples) / (perf_counter() - start)
 
 

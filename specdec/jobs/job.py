@@ -172,14 +172,20 @@ class Job:
         return [simulated_scan(page) for page in chosen] if self.settings.evaluate.simulated_scans else chosen
 
     def encode(self, samples: Sequence[Sample], hints: bool = False) -> Iterator[tuple[Sample, EncodedPrompt]]:
-        on_gpu, workers = self.device.type == "cuda", self.settings.data.workers
+        on_gpu, workers = self.device.type == "cuda", self.workers_for(samples)
         reads_images = self.frontend.config.reads_images
-        if workers is None:  # on a CPU, workers would only take cores from the model
-            most = MOST_WORKERS if reads_images else min(MOST_TEXT_WORKERS, len(samples) // TEXTS_PER_WORKER)
-            workers = max(0, min(most, len(os.sched_getaffinity(0)) - 2)) if on_gpu else 0
         max_len = self.engine.context_limit(self.frontend.config) if self.has_pages else self.context_limit
         pin, skip = on_gpu and reads_images and workers > 0, self.has_pages or self.settings.data.skip_bad_rows
         return encode_samples(samples, self.frontend, max_len, workers, pin=pin, hints=hints, skip=skip)
+
+    def workers_for(self, samples: Sequence[Sample]) -> int:
+        if self.settings.data.workers is not None:
+            return self.settings.data.workers
+        if self.device.type != "cuda":  # they would only take cores from the model
+            return 0
+        reads_images = self.frontend.config.reads_images
+        most = MOST_WORKERS if reads_images else min(MOST_TEXT_WORKERS, len(samples) // TEXTS_PER_WORKER)
+        return max(0, min(most, len(os.sched_getaffinity(0)) - 2))
 
     def target(self, dtype: torch.dtype) -> Target:
         if self.loaded is None or self.loaded.dtype != dtype:

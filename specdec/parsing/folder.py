@@ -10,7 +10,7 @@ from typing import Any
 from specdec.data.samples import digest, file_digest
 from specdec.errors import require
 from specdec.parsing.documents import Document
-from specdec.parsing.formats import FORMATS
+from specdec.parsing.formats import FORMATS, Pages
 from specdec.parsing.pages import ParsedPage
 from specdec.storage.files import write_text, writing
 from specdec.storage.journal import Journal
@@ -60,8 +60,10 @@ class Folder:
         require(is_edited_result, f"{path} is not as parse wrote it: move it, choose another out=, or overwrite=true.")
         return False
 
-    def write(self, document: Document) -> None:
-        text = self.as_text([(page, self.pages[page.id]) for page in document.pages])
+    def pages_of(self, document: Document) -> Pages:
+        return [(page, self.pages[page.id]) for page in document.pages]
+
+    def write(self, document: Document, text: str) -> None:
         path, content = self.out / document.file, sha256(text.encode()).hexdigest()[:16]
         origin = self.made_of(document), str(document.pages[0].path)
         # First, so that no kill leaves a file of ours that we do not know.

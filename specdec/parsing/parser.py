@@ -3,7 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 
 from PIL.Image import Image
@@ -39,27 +39,44 @@ class Shown(PageSample):
 
 
 @dataclass
-class Part:
-    """A request for a page, or for a region of it."""
+class Reading:
+    """What the parser has written so far for a view of a page."""
 
-    region: Region
-    output: Output
-    checked_tokens: int = 0
+    view: str
+    texts: list[tuple[Region, str]]
+    tokens: int
+    finish_reasons: list[str | None]
 
 
 @dataclass(eq=False)
 class Page:
     sample: PageSample
-    attempts: Attempts
     untried: deque[str]  # the retries that are left
     hint: Sequence[int] = ()
     view: str = FIRST_VIEW
-    parts: list[Part] = field(default_factory=list)
+    attempts: Attempts | None = None  # from the first check, which reads the text layer
+    outputs: list[tuple[Region, Output]] = field(default_factory=list)  # a request for each region of the view
+    checked_tokens: int = 0
+    check: Future[tuple[Attempts, bool]] | None = None  # while a worker is at it
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(output.token_ids) for _, output in self.outputs)
+
+    @property
+    def is_decoded(self) -> bool:
+        return all(output.finish_reason for _, output in self.outputs)
+
+    def reading(self) -> Reading:
+        texts = [(region, output.text) for region, output in self.outputs]
+        return Reading(self.view, texts, self.tokens, [output.finish_reason for _, output in self.outputs])
 
 
 class Parser:
-    def __init__(self, engine: Engine, params: SamplingParams, retries: Sequence[str], min_f1: float) -> None:
-        self.engine, self.params, self.retries, self.min_f1 = engine, params, retries, min_f1
+    def __init__(
+        self, engine: Engine, params: SamplingParams, retries: Sequence[str], min_f1: float, workers: Executor
+    ) -> None:
+        self.engine, self.params, self.retries, self.min_f1, self.workers = engine, params, retries, min_f1, workers
         self.decoding: list[Page] = []
         self.preparing: dict[Future[Prompts], Page] = {}
 
@@ -79,20 +96,19 @@ class Parser:
                 if not (self.decoding or self.preparing or failed):
                     return
                 for page in failed + self.step():
-                    if page.attempts.trusted or not page.untried:
-                        yield page.attempts.result(page.sample.id, page.sample.name)
+                    attempts = page.attempts or Attempts(text_layer_of(page.sample), self.min_f1)
+                    if attempts.trusted or not page.untried:
+                        yield attempts.result(page.sample.id, page.sample.name)
                     else:
                         page.view = page.untried.popleft()
                         self.preparing[threads.submit(self.prompts_of, page)] = page
-                if not self.decoding:
-                    wait(self.preparing, return_when=FIRST_COMPLETED)
+                self.wait_if_idle()
 
     def start_page(self, sample: PageSample, prompt: EncodedPrompt | None) -> Page | None:
         """Returns the page if it has no prompt to start with."""
-        attempts = Attempts(text_layer_of(sample), self.min_f1)
         if prompt is None:
-            return Page(sample, attempts, deque())
-        self.start(Page(sample, attempts, deque(self.retries), prompt.hint), [(WHOLE_PAGE, prompt)])
+            return Page(sample, deque())
+        self.start(Page(sample, deque(self.retries), prompt.hint), [(WHOLE_PAGE, prompt)])
         return None
 
     def start_retries(self) -> list[Page]:
@@ -110,8 +126,9 @@ class Parser:
         return failed
 
     def start(self, page: Page, prompts: Prompts) -> None:
-        params = self.params.for_request(int(page.sample.id, 16) + len(page.attempts.made))
-        page.parts = [Part(region, self.engine.add(prompt, params)) for region, prompt in prompts]
+        params = self.params.for_request(int(page.sample.id, 16) + (len(page.attempts.made) if page.attempts else 0))
+        page.outputs = [(region, self.engine.add(prompt, params)) for region, prompt in prompts]
+        page.checked_tokens = 0
         self.decoding.append(page)
 
     def prompts_of(self, page: Page) -> Prompts:
@@ -126,31 +143,39 @@ class Parser:
     def step(self) -> list[Page]:
         """Returns the pages whose attempt has ended."""
         self.engine.step()
-        ended = []
-        for page in list(self.decoding):
-            loops = any(self.loops(page, part) for part in page.parts)
-            if loops or all(part.output.finish_reason for part in page.parts):
-                self.end(page, loops)
-                ended.append(page)
+        ended = [page for page in self.decoding if self.has_ended(page)]
+        for page in ended:
+            self.decoding.remove(page)
+            for _, output in page.outputs:
+                self.engine.abort(output)
         return ended
 
-    def loops(self, page: Page, part: Part) -> bool:
-        """It looks every so many tokens, and at the end."""
-        unchecked = len(part.output.token_ids) - part.checked_tokens
-        if unchecked < (1 if part.output.finish_reason else TOKENS_BETWEEN_CHECKS):
+    def has_ended(self, page: Page) -> bool:
+        """It is checked every so many tokens, and at the end. Decoding does not wait for the answer."""
+        if page.check is None and (page.is_decoded or page.tokens >= page.checked_tokens + TOKENS_BETWEEN_CHECKS):
+            page.checked_tokens = page.tokens
+            page.check = self.workers.submit(check_page, page.sample, page.attempts, page.reading(), self.min_f1)
+        if page.check is None or not page.check.done():
             return False
-        part.checked_tokens += unchecked
-        return page.attempts.loops(part.output.text)
+        (page.attempts, has_ended), page.check = page.check.result(), None
+        return has_ended
 
-    def end(self, page: Page, loops: bool) -> None:
-        self.decoding.remove(page)
-        outputs = [part.output for part in page.parts]
-        for output in outputs:
-            self.engine.abort(output)
-        is_cut = any(output.finish_reason == "length" for output in outputs)
-        text = "\n\n".join(on_whole_page(part.output.text, part.region) for part in page.parts)
-        tokens = sum(len(output.token_ids) for output in outputs)
-        page.attempts.add(page.view, text, tokens, "loop" if loops else "length" if is_cut else None)
+    def wait_if_idle(self) -> None:
+        checks = [page.check for page in self.decoding if page.check and page.is_decoded]
+        if len(checks) == len(self.decoding):
+            pending: list[Future] = [*checks, *self.preparing]
+            wait(pending, return_when=FIRST_COMPLETED)
+
+
+def check_page(sample: PageSample, attempts: Attempts | None, reading: Reading, min_f1: float) -> tuple[Attempts, bool]:
+    """Whether the reading has ended or loops. The attempts then come back with it as their last."""
+    attempts = attempts or Attempts(text_layer_of(sample), min_f1)
+    loops = any(attempts.loops(text) for _, text in reading.texts)
+    if has_ended := loops or all(reading.finish_reasons):
+        text = "\n\n".join(on_whole_page(text, region) for region, text in reading.texts)
+        fault = "loop" if loops else "length" if "length" in reading.finish_reasons else None
+        attempts.add(reading.view, text, reading.tokens, fault)
+    return attempts, has_ended
 
 
 def with_gaps(

@@ -3,6 +3,7 @@
 import json
 import runpy
 import shutil
+import subprocess
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -284,3 +285,26 @@ def test_the_real_engine_starts_with_what_generate_gives_even_with_a_drafter(run
     runpy.run_path(str(cli.programs_root() / "scripts/score_parse.py"), run_name="__main__")
     scores = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert (scores["sources"]["text_layer"], scores["generate"]) == (2, {"pages": 2, "low_f1": 2, "share": 1})
+
+
+@pytest.mark.parametrize("format", ["markdown", "json"])
+def test_workers_give_the_same_documents(run, engine, format):
+    names = ["Good", "Retried", "Stuck", "Garbled"]
+    for name in names:
+        write_pdf(f"in/{name}.pdf", [f"{name} {PROSE}", f"After{name}"])
+    written = []
+    for workers in (0, 2):
+        replies = [doctags(PROSE)], [LOOP, doctags(PROSE)], [LOOP] * 5, [doctags(OTHER)] * 2
+        engine.replies = dict(zip(names, replies))
+        status, line = run("in", f"format={format}", f"data.workers={workers}")
+        assert status == 0 and "Pages: 8, of which 1 parsed on a retry, 1 from the text layer, 1 doubtful" in line
+        written.append(files("*.md" if format == "markdown" else "*.json"))
+        shutil.rmtree("parsed")
+    assert len(written[0]) == 4 and written[0] == written[1]
+
+
+def test_workers_end_when_their_parent_is_killed():
+    code = "import os\nfrom specdec.parsing.workers import page_workers\n"
+    code += "with page_workers(2): print('up', flush=True); os.kill(os.getpid(), 9)"
+    # This returns only once every process that holds the pipe has ended.
+    assert subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, timeout=60).stdout == b"up\n"
