@@ -197,8 +197,9 @@ class Engine:
             mode = self._mode(params, logprobs, hinted=bool(expected))
             output = Output(next(self._ids), encoded.token_ids, text)
             request = Request(output, params, mode, budget, stop_ids, encoded.tiles, logprobs or 0, hint=expected)
+            request.tile_spans = encoded.tile_spans
             if self._shares_prefixes:
-                request.page_keys, request.tile_spans = self._scheduler.prefixes.keys_of(encoded), encoded.tile_spans
+                request.page_keys = self._scheduler.prefixes.keys_of(encoded)
             self._requests[output.request_id] = request
             self._scheduler.add(request)
         return output

@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from specdec.engine.output import Output
@@ -19,16 +20,16 @@ class Request:
     mode: Mode
     budget: int  # max_tokens, or what the context limit leaves
     stop_ids: frozenset[int]
-    tiles: Tiles | None  # until the vision tower has read them
+    tiles: Tiles | None  # those that the vision tower has yet to read
     alternatives: int = 0  # how many of the likeliest tokens come with each logprob
     hint: Sequence[int] = ()
+    tile_spans: Sequence[TileSpan] = ()  # of `tiles`, if the prompt names them
     image_embeddings: Tensor | None = None  # those that prefill has yet to use
     pages: list[int] = field(default_factory=list)
     num_cached_tokens: int = 0  # of the prompt
     # For the prefix cache
     page_keys: Sequence[bytes] = ()
-    tile_spans: Sequence[TileSpan] = ()
-    cached_image_tokens: int = 0  # of the tiles that the vision tower still has to read
+    cached_image_tokens: int = 0  # of the first of `tiles`
     saved_state: int | None = None  # the entry that a hybrid begins from
     breaks: Sequence[int] = ()  # where a chunk of its prompt must end
 
@@ -44,10 +45,26 @@ class Request:
         """Those whose tokens all lie in the prefix cache."""
         if self.tiles is None or not (cached := self.output.cached_tokens):
             return
-        left = [span for span in self.tile_spans if span.end > cached]
-        if len(left) < len(self.tiles):
-            self.tiles = self.tiles[-len(left) :] if left else None
-        self.cached_image_tokens = self.prompt[left[0].start : cached].count(marker) if left else 0
+        self.take_tiles(sum(span.end <= cached for span in self.tile_spans))
+        if self.tile_spans:
+            self.cached_image_tokens = self.prompt[self.tile_spans[0].start : cached].count(marker)
+
+    def tiles_before(self, end: int) -> int:
+        """How many of `tiles` the prompt needs up to there."""
+        if self.tiles is None:
+            return 0
+        return len(self.tiles) - sum(span.start >= end for span in self.tile_spans)
+
+    def take_tiles(self, count: int) -> Tiles:
+        assert self.tiles is not None
+        taken, left = self.tiles[:count], self.tiles[count:]
+        self.tiles, self.tile_spans = left if len(left) else None, self.tile_spans[count:]
+        return taken
+
+    def add_image_embeddings(self, rows: Tensor) -> None:
+        """Of the tiles just taken. The last chunk may have ended inside the tile before them."""
+        rows, self.cached_image_tokens = rows[self.cached_image_tokens :], 0
+        self.image_embeddings = rows if self.image_embeddings is None else torch.cat([self.image_embeddings, rows])
 
     def record(self, result: list[int], num_drafts: int, now: float) -> None:
         """Take in one row of the `accept` op's result. The device knows of every stop but the strings."""

@@ -202,9 +202,11 @@ class Runner:
         embeddings = self.decoder.embed_tokens(tokens)
         if self.vision is None:
             return embeddings
-        if unread := [chunk.request for chunk in chunks if chunk.request.tiles is not None]:
-            for request, embedded in zip(unread, self.vision([request.tiles for request in unread]), strict=True):
-                request.tiles, request.image_embeddings = None, embedded[request.cached_image_tokens :]
+        # The tower reads no more than the chunks need, so that `prefill_tokens` bounds its share of a step too.
+        counts = {request: request.tiles_before(end) for request, _, end in chunks}
+        if unread := {request: request.take_tiles(count) for request, count in counts.items() if count}:
+            for request, embedded in zip(unread, self.vision(list(unread.values())), strict=True):
+                request.add_image_embeddings(embedded)
         offset, rows, all_places = 0, [], []
         for request, start, end in chunks:
             if (images := request.image_embeddings) is not None:

@@ -33,9 +33,11 @@ def remembering_images(target: Target) -> Iterator[None]:
     read, known = vision.forward, {}
 
     def recall(prompts: list) -> list[Tensor]:
-        if new := [tiles for tiles in prompts if id(tiles) not in known]:
-            known.update({id(tiles): (tiles, seen) for tiles, seen in zip(new, read(new))})  # held, to keep their ids
-        return [known[id(tiles)][1] for tiles in prompts]
+        """By tile, since a pass may take only some of a prompt's. Each is held, so its address stays its own."""
+        given = {tile.data_ptr(): tiles[at : at + 1] for tiles in prompts for at, tile in enumerate(tiles)}
+        if new := {address: tile for address, tile in given.items() if address not in known}:
+            known.update({address: (new[address], seen) for address, seen in zip(new, read(list(new.values())))})
+        return [torch.cat([known[tile.data_ptr()][1] for tile in tiles]) for tiles in prompts]
 
     vars(vision)["forward"] = recall
     try:

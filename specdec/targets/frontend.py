@@ -35,7 +35,7 @@ class EncodedPrompt:
     tiles: Tiles | None = None
     hint: Sequence[int] = ()  # the tokens of text that the output is expected to hold
     opens_reply: bool = False  # whether the output starts a message of its own, and does not continue the text
-    tile_spans: Sequence[TileSpan] = ()  # for the prefix cache; made with the tiles, since hashing takes milliseconds
+    tile_spans: Sequence[TileSpan] = ()  # made with the tiles, since hashing takes milliseconds
     cache_salt: str = ""  # prompts share a prefix only if this is the same
 
 

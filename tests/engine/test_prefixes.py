@@ -1,5 +1,6 @@
 """With the prefix cache, a request has the tokens, the drafts and the cache that it has alone and without it."""
 
+from collections import Counter
 from dataclasses import replace
 from functools import cache
 from random import Random
@@ -251,6 +252,19 @@ def test_images_count_by_their_content(build, model):
     assert cached(outputs)[:3] == [0, whole[1], 0] and cached(outputs)[4::2] == whole[4::2]
     assert tiles_read[1] == 0 < tiles_read[0] == tiles_read[2]
     assert any(0 < count < 2 * tiles_read[0] for count in tiles_read[4::2])
+
+
+@pytest.mark.parametrize("model", ["tiled", "deepstack"])
+def test_the_tower_reads_each_tile_with_the_chunk_that_first_needs_it(build, model):
+    prompt = build(model).target.frontend.encode(chat(noise(48, 40), "and", noise(40, 30), "so"))
+    whole = build(model, max_len=256)
+    [expected] = whole.generate([prompt], FEW)
+    for size in (1, 3, 7):
+        engine, read = build(model, max_len=256, prefill_tokens=size), []
+        with engine.target.vision.register_forward_pre_hook(lambda _, given, read=read: read.append(len(given[0][0]))):
+            [output] = engine.generate([prompt], FEW)
+        assert read == list(Counter(span.start // size for span in prompt.tile_spans).values())
+        torch.testing.assert_close(prompt_cells(engine, output), prompt_cells(whole, expected), atol=1e-4, rtol=0)
 
 
 def test_a_tile_is_known_by_its_shape_too_and_tiles_that_touch_span_the_rest():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from tiny_vision import TOKENS_PER_TILE, image_processor, save_image_target, write_pdf
+from tiny_vision import TILE, TOKENS_PER_TILE, image_processor, save_image_target, write_pdf
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForImageTextToText
 
@@ -108,6 +108,17 @@ def test_the_tower_equals_transformers_and_reads_nothing_back(folder):
     torch.testing.assert_close(embeddings, torch.cat(list(expected)).view_as(embeddings), rtol=1e-4, atol=1e-4)
     assert not [name for name, _ in calls if any(word in name for word in ("_local_scalar", "nonzero", "index"))]
     assert {kwargs.get("attn_mask") for name, kwargs in calls if "flash_attention" in name} == {None}
+
+
+def test_a_white_tile_is_read_only_once(folder):
+    tower, read = load_target(folder, "cpu", "float32").vision, []
+    tiles = torch.full((4, 3, TILE, TILE), 255, dtype=torch.uint8)
+    tiles[1, 2, 3, 5], tiles[3, 0, 0, 0] = 254, 0
+    expected = tower.embed(tower.normalize(tiles))
+    tower.connector.register_forward_hook(lambda _, inputs, out: read.append(len(out)))
+    first, second = tower([tiles, tiles[2:3]])
+    torch.testing.assert_close(first, expected.flatten(0, 1), rtol=1e-4, atol=1e-5)
+    assert torch.equal(tower([tiles[:1]])[0], second) and sum(read) == 3
 
 
 @pytest.mark.gpu

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from copy import copy
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,8 @@ Size = tuple[int, int]  # width, height
 
 
 class Idefics3Tower(VisionTower):
-    fills_passes = False  # with blank tiles, up to EXACT_TILES
+    fills_passes = False  # with black tiles, up to EXACT_TILES
+    white_tile: Tensor | None = None  # its embeddings, from the first time that one came
 
     def __init__(
         self, frontend: Frontend, tensors: dict[str, Tensor], device: torch.device, dtype: torch.dtype
@@ -39,7 +41,7 @@ class Idefics3Tower(VisionTower):
 
     def exact(self) -> "Idefics3Tower":
         twin = copy(self)
-        twin.fills_passes = True
+        twin.fills_passes, twin.white_tile = True, None
         return twin
 
     def read_positions(self, side: int) -> Tensor:
@@ -58,13 +60,23 @@ class Idefics3Tower(VisionTower):
 
     def forward(self, tiles: list[Tensor]) -> list[Tensor]:
         """Each request's uint8 tiles [n, 3, S, S] to its image tokens' embeddings [n * tokens per tile, H]."""
-        device, dtype = self.vision_model.device, self.vision_model.dtype
-        parts, counts = [upload(part, device, torch.uint8) for part in tiles], [len(part) for part in tiles]
-        if self.fills_passes:
-            parts.append(parts[0].new_zeros(-sum(counts) % EXACT_TILES, *parts[0].shape[1:]))
-        passes = torch.cat(parts).split(EXACT_TILES if self.fills_passes else TILES_AT_ONCE[device.type])
-        embeddings = torch.cat([self.embed(self.normalize(part).to(dtype)) for part in passes])
-        return [part.flatten(0, 1) for part in embeddings[: sum(counts)].split(counts)]
+        on_device = [tile for part in tiles for tile in upload(part, self.mean.device, torch.uint8)]
+        white = [_is_white(tile) for part in tiles for tile in part.numpy()]  # as most pages have in their margins
+        if any(white) and self.white_tile is None:
+            self.white_tile = self.read([on_device[white.index(True)]])[0].clone()
+        printed = iter(self.read([tile for tile, is_white in zip(on_device, white) if not is_white]))
+        embeddings = (self.white_tile if is_white else next(printed) for is_white in white)
+        return [torch.cat(list(islice(embeddings, len(part)))) for part in tiles]
+
+    def read(self, tiles: list[Tensor]) -> list[Tensor]:
+        """Tiles [3, S, S] on the device to their embeddings [tokens per tile, H]."""
+        size, embeddings = EXACT_TILES if self.fills_passes else TILES_AT_ONCE[self.mean.device.type], []
+        for first in range(0, len(tiles), size):
+            part = tiles[first : first + size]
+            filling = [torch.zeros_like(part[0])] * (size - len(part)) if self.fills_passes else []
+            pixels = self.normalize(torch.stack(part + filling)).to(self.vision_model.dtype)
+            embeddings += self.embed(pixels)[: len(part)].unbind()
+        return embeddings
 
     def embed(self, pixels: Tensor) -> Tensor:
         """[n, 3, S, S] to [n, tokens per tile, H]. Tiles are full, and with no mask attention can be flash."""
@@ -102,6 +114,11 @@ class Idefics3(ImageFamily):
 
     def page_tokens(self, processor: Any, edge: int) -> int:
         return 2048  # the processor scales every page to one size, which takes about 1,150
+
+
+def _is_white(tile: np.ndarray) -> bool:
+    """A few of its rows are enough to rule most tiles out."""
+    return bool(tile[0, ::8].min() == 255 and tile.min() == 255)
 
 
 def _cut(image: Image.Image, options: Any) -> tuple[np.ndarray, int, int]:
