@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 from specdec.data.samples import REASONING_FIELDS, Message
 from specdec.data.values import field_name, from_json, is_blank, show, text_of
 from specdec.errors import SpecdecError
-from specdec.targets.messages import IMAGE_PARTS, image_source, with_parsed_arguments
+from specdec.targets.messages import IMAGE_PARTS, image_source
 
 CALLERS = ("function_call", "tool_call")  # whose turn is the assistant's calls, as JSON
 ROLES = {
@@ -52,10 +52,10 @@ def read_chat(turns: list[dict[str, Any]]) -> tuple[list[Message], Message | Non
 
 
 def with_checked_calls(message: Message) -> Message:
-    """With objects for their arguments, so that a chat has one id however they were written."""
+    """Their arguments stay as they were written, since stored ids and groups are hashes of that."""
     if not message.get("tool_calls"):
         return message
-    calls = [with_parsed_arguments(call) for call in _objects(message["tool_calls"], "'tool_calls'")]
+    calls = _objects(message["tool_calls"], "'tool_calls'")
     for function in (call.get("function", call) for call in calls):
         if not isinstance(function, dict) or not function.get("name"):
             raise SpecdecError(f"one of the tool calls, {show(function)}, names no function; give it a 'name'")

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from specdec.data.given_responses import RESPONSE_FIELDS, response_from_row, response_from_value, with_reasoning
 from specdec.data.rows import CHAT_FIELDS, PROMPT_FIELDS, RowPrompt, prompt_from_row
-from specdec.data.samples import REASONING_FIELDS, Response, extras_of, id_of, without_reasoning
+from specdec.data.samples import NO_EXTRAS, REASONING_FIELDS, Response, extras_of, id_of, without_reasoning
 from specdec.data.template import Template, roots_of
 from specdec.data.values import field_name, filled_fields, from_json, look_up, require_unicode
 from specdec.errors import require
@@ -21,6 +21,7 @@ class Columns:
     variables: dict[str, Any] = field(default_factory=dict)  # for the chat template, where a row has none of that name
     takes_parts: Callable[[str], bool] = lambda _: False  # whether the chat template reads a role's content as a list
     reads: Callable[[str], bool] = lambda _: True  # whether the chat template reads a variable or a message's key
+    keeps_old_reasoning: bool = True  # whether the chat template prints that from before the last user message
     template_names: tuple[str, ...] | None = None  # those that stand for fields, once the rows have been seen
 
     @cached_property
@@ -71,10 +72,14 @@ class Columns:
 
     def id_of(self, turns: list[Any], prompt: RowPrompt) -> str:
         """What the chat template never reads changes no token, so responses that were stored without it still fit."""
-        if not any(map(self.reads, REASONING_FIELDS)):
-            turns = without_reasoning(turns)
         variables = {name: value for name, value in prompt.variables.items() if self.reads(name)}
-        return id_of(turns, extras_of(prompt.tools if self.reads("tools") else [], variables))
+        extras = extras_of(prompt.tools if self.reads("tools") else [], variables)
+        if isinstance(turns[0], int) or not any(map(self.reads, REASONING_FIELDS)):
+            turns = without_reasoning(turns)
+        elif not self.keeps_old_reasoning and extras == NO_EXTRAS:  # a variable or a tool may make it keep that
+            end = 1 + max(at for at, turn in enumerate(turns) if turn["role"] == "user")
+            turns = without_reasoning(turns[:end]) + turns[end:]
+        return id_of(turns, extras)
 
     def _in_template(self, row: object) -> RowPrompt:
         template, rest = self.parsed, self._with_one_prompt(row)

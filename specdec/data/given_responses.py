@@ -7,6 +7,7 @@ from specdec.data.rows import LIST_FIELDS, PROMPT_FIELDS
 from specdec.data.samples import Message, Response
 from specdec.data.values import field_name, filled_fields, from_json, is_blank, is_token_id, look_up, show, text_of
 from specdec.errors import SpecdecError
+from specdec.targets.messages import with_parsed_arguments
 
 RESPONSE_FIELDS = ("output", "response", "completion", "answer")
 
@@ -58,9 +59,11 @@ def _reply(turns: list[dict[str, Any]]) -> str | Message | None:
         return None
     if not isinstance(reply["content"], str):
         raise SpecdecError("the response has images; give it as the text that the target would write")
-    if reply.get("tool_calls") or "reasoning_content" in reply:
-        reply = with_checked_calls(reply)
-        if any(isinstance(call.get("function", call).get("arguments"), str) for call in reply.get("tool_calls") or ()):
+    if reply.get("tool_calls"):
+        calls = [with_parsed_arguments(call) for call in with_checked_calls(reply)["tool_calls"]]
+        if any(isinstance(call.get("function", call).get("arguments"), str) for call in calls):
             raise SpecdecError("the response calls a tool with arguments that are no JSON object; repair them")
+        return reply | {"tool_calls": calls}
+    if "reasoning_content" in reply:
         return reply
     return None if is_blank(reply["content"]) else reply["content"]

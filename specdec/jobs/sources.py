@@ -8,11 +8,13 @@ from typing import Any
 from specdec.data.bad_rows import BadRows
 from specdec.data.columns import Columns
 from specdec.data.reading import DEFAULT_PROMPTS, read_samples
-from specdec.data.samples import Sample
-from specdec.errors import require
+from specdec.data.samples import REASONING_FIELDS, Sample
+from specdec.errors import SpecdecError, require
 from specdec.jobs.settings import DataSettings
 from specdec.keys import defaults, programs_root
+from specdec.targets.chat_template import QUESTION, ChatTemplate
 from specdec.targets.frontend import Frontend
+from specdec.targets.messages import Chat
 
 TEXT_KEYS = ("path", "subset", "split", "prompt_column", "response_column", "template")
 
@@ -27,8 +29,18 @@ def read_source(
         if len(template.sources) > 1:  # these choose among the templates
             names |= {"tools", "chat_template"}
         columns = replace(columns, takes_parts=template.takes_parts, reads=names.__contains__)
+        columns = replace(columns, keeps_old_reasoning=keeps_old_reasoning(template))
     path = data.path or DEFAULT_PROMPTS
     return read_samples(path, data.instruction, columns, data.subset, data.split, bad_rows, page_edge)
+
+
+def keeps_old_reasoning(template: ChatTemplate) -> bool:
+    answer = {"role": "assistant", "content": "!"} | dict.fromkeys(REASONING_FIELDS, "OLDTHOUGHT")
+    chat = Chat([QUESTION, answer, QUESTION])
+    try:
+        return "OLDTHOUGHT" in template.render(chat.messages, chat)
+    except SpecdecError:  # it takes no such chat, and a row that is one will be told so
+        return True
 
 
 def presets() -> list[str]:

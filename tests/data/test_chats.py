@@ -4,17 +4,21 @@ import json
 
 import pyarrow as pa
 import pytest
+from composing import settings_of
 from pyarrow import parquet
 from tiny import save_target
+from tiny_text import LIKE_QWEN3
 from tiny_vision import write_pdf
 
+from specdec.data.bad_rows import BadRows
 from specdec.data.columns import Columns
 from specdec.data.encoding import encode_samples
 from specdec.data.reading import read_samples
 from specdec.errors import SpecdecError
+from specdec.jobs.sources import read_source
 from specdec.targets.config import read_target_config
 from specdec.targets.frontend import Frontend
-from specdec.targets.messages import Chat
+from specdec.targets.messages import Chat, normalized
 
 TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}"
@@ -95,10 +99,9 @@ def test_a_row_gives_the_prompt_that_transformers_renders(read, tmp_path):
         ),
     ],
 )
-def test_every_layout_of_a_tool_chat_is_one_sample(read, caplog, row, column):
+def test_every_layout_of_a_tool_chat_is_one_prompt(read, caplog, row, column):
     sample = read(row, prompt=column)
-    assert sample.prompt() == Chat(CALLED, TOOLS)
-    assert sample.id == read({"messages": CALLED, "tools": TOOLS}).id
+    assert (normalized(sample.prompt().messages)[0], sample.prompt().tools) == (CALLED, TOOLS)
     assert not caplog.text
 
 
@@ -162,6 +165,20 @@ def test_all_that_the_template_reads_is_in_the_id_but_not_in_the_group(read):
 @pytest.mark.parametrize("rest", [{"tools": []}, {"tools": "[]"}, {"tools": ["rain"]}, {"chat_template_kwargs": {}}])
 def test_a_row_with_nothing_for_the_template_keeps_its_released_id(read, rest):
     assert read({"prompt": "hi", **rest}).id == "5aced9397fc4a6ba"
+
+
+@pytest.mark.parametrize("template", [LIKE_QWEN3, TEMPLATE], ids=["drops old reasoning", "keeps it"])
+def test_logged_chats_keep_their_released_ids_where_they_keep_their_prompts(tmp_path, template):
+    (save_target(tmp_path / "target", tokenizer=True) / "chat_template.jinja").write_text(template)
+    logged = [*HI, turn("assistant", None, tool_calls=[LOGGED_CALL]), CALLED[2]]
+    old_thought = [*HI, turn("assistant", "a", reasoning_content="Hm."), *HI]
+    new_thought = [*HI, logged[1] | {"reasoning_content": "Hm."}, logged[2]]
+    (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, [logged, old_thought, new_thought])))
+    frontend = Frontend(read_target_config(tmp_path / "target"))
+    samples = read_source(settings_of(f"data.path={path}").data, frontend, BadRows())
+    assert [sample.group for sample in samples] == ["1cb9087609bf8cd0", "2fbf8b6cbf9108af", "1cb9087609bf8cd0"]
+    assert samples[0].id == "8005c6551c4b8015" != samples[2].id
+    assert (samples[1].id == "2fbf8b6cbf9108af") == (template == LIKE_QWEN3)
 
 
 def test_pages_get_the_variables(tmp_path):
