@@ -28,6 +28,8 @@ def explained_faults(schema: Schema, words: Sequence[str] = ()) -> Iterator[None
         yield
     except (HydraException, OmegaConfBaseException, yaml.MarkedYAMLError) as error:
         raise SpecdecError(explain(error, schema, words)) from error
+    except RecursionError:
+        raise SpecdecError("a preset is among its own defaults; give yours another name than its base's") from None
     except OSError as error:
         if error.filename is None:
             raise

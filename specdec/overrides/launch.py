@@ -18,6 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from specdec.errors import SpecdecError, require
 from specdec.overrides.faults import explained_faults
 from specdec.overrides.help import explained
+from specdec.overrides.own_presets import shipped_configs
 from specdec.overrides.resolvers import home, register_resolvers
 from specdec.overrides.schema import Schema
 from specdec.overrides.words import Words
@@ -78,8 +79,9 @@ def launch(program: Path, schema: Schema, arguments: list[str]) -> None:
             run_hydra(program, overrides, where | {"cfg": "all"}, print)
         return yaml.safe_load(printed.getvalue())
 
-    jobs = Jobs(schema)
-    with explained_faults(schema, words):
+    jobs, configs = Jobs(schema), Path(options["config_path"])
+    with explained_faults(schema, words), shipped_configs(configs, words, options.get("config_dir")) as shipped:
+        options |= {} if shipped == configs else {"config_path": str(shipped)}  # which may be a pkg:// address
         if "shell_completion" not in options:  # whose words are no keys
             words = Words(words, schema, multirun="multirun" in options, compose=compose).overrides()
         with explained_keys(schema.command) if "help" in options else nullcontext():

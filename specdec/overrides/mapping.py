@@ -17,6 +17,7 @@ from specdec.drafters.code import name_given
 from specdec.errors import require
 from specdec.keys import PathText
 from specdec.overrides.faults import explained_faults
+from specdec.overrides.own_presets import shipped_configs
 from specdec.overrides.resolvers import escaped, home, register_resolvers
 from specdec.overrides.schema import Schema
 from specdec.overrides.words import spelled
@@ -41,7 +42,7 @@ def settings_from(given: Mapping[str, Any], schema: Schema, configs: Path) -> An
         set_values(config, {key: value for key, value in flat.items() if schema.holds_value(key)}, schema)
         return config
 
-    with own_hydra(configs), explained_faults(schema, presets):
+    with shipped_configs(configs, presets) as shipped, own_hydra(shipped), explained_faults(schema, presets):
         settings = schema.checked(config := composed())
         if hasattr(settings, "compare"):
             from specdec.overrides.entries import Entries  # which needs this module

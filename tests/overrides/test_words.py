@@ -10,7 +10,8 @@ from composing import settings_given
 from omegaconf import OmegaConf
 
 from specdec import SpecdecError, cli
-from specdec.keys import PathText
+from specdec.keys import PathText, programs_root
+from specdec.overrides.mapping import settings_from
 from specdec.overrides.resolvers import job_name, register_resolvers, run_name
 from specdec.overrides.schema import Schema
 from specdec.overrides.words import TEXTS, Words, as_text, parsed
@@ -157,6 +158,18 @@ def test_a_whole_command_line(home):
     assert (settings.wandb.name, settings.wandb.group) == ("lr-1.0", "1.10")
     assert settings.data.chat_template_kwargs == {"enable_thinking": False, "a": ["é"]}
     assert settings.drafter.options == {"longest": 2, "shortest": 1, "x": 1, "y": {"z": "é, ${HOME}"}}
+
+
+def test_a_preset_of_ones_own_wins_over_a_shipped_one(home):
+    presets = {"experiment/methods": "# @package _global_\nseed: 7", "drafter/dspark": "defaults: [dspark]"}
+    for name, text in presets.items():
+        Path("mine", name).parent.mkdir(parents=True)
+        Path("mine", f"{name}.yaml").write_text(text)
+    assert settings_given("run", "--config-dir", "mine", "experiment=methods")[0].seed == 7
+    given = {"hydra.searchpath": ["file://mine"], "experiment": "methods"}
+    assert settings_from(given, Schema("run"), programs_root() / "configs").seed == 7
+    with pytest.raises(SpecdecError, match="among its own defaults"):
+        settings_given("run", "--config-dir", "mine", "drafter=dspark")
 
 
 def test_an_experiment_of_ones_own_may_sweep_and_name_the_home_folder(home):
