@@ -20,6 +20,7 @@ from specdec.jobs.training_job import TrainingJob
 from specdec.storage.hub import find_base, find_weights, read_shapes, weight_files
 from specdec.targets.config import TargetConfig
 from specdec.training.regenerate import Response
+from specdec.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ SECONDS_PER_LAYER = 50e-6  # a decode step's kernels take this long however litt
 # Per weight in training: itself, its gradient and two moments in float32. A checkpoint lacks the gradient.
 TRAINING_BYTES, CHECKPOINT_BYTES = 16, 12
 BYTES_PER_LOGIT = {"cross_entropy": 10, "divergence": 60}  # that a loss moves through memory
+NEW_TOKENS = 10  # a text of n tokens has about this many times the root of n different ones (Heaps' law)
 BYTES_PER_STORED_TOKEN = 12  # of responses.jsonl: its id and its text
 
 
@@ -65,7 +67,7 @@ def state_budget(job: TrainingJob, responses: Mapping[str, Response], trainings:
             (memory if train.features == "memory" else disk)[f"features ({about})"] = work.tokens * len(layers) * width
         memory["the drafter in training"] = max(sizes) * TRAINING_BYTES
         disk["checkpoints and weights"] = 2 * max(sizes) * CHECKPOINT_BYTES + sum(sizes) * job.training_dtype.itemsize
-        costs = [training_cost(each, size, weights) for each, size in zip(trainings, sizes, strict=True)]
+        costs = [training_cost(each, work, size, weights) for each, size in zip(trainings, sizes, strict=True)]
         times["about {} to train"] = sum(seconds for _, seconds in costs)
         anchors = costs[0][0] * train.anchors * train.accumulation
         answering += f". Training draws about {rough(anchors)} anchors from those"
@@ -132,17 +134,27 @@ def regeneration_seconds(job: TrainingJob, work: Workload, weights: int) -> floa
     return work.unanswered * (work.prompt_tokens * per_token + work.response_tokens / batch * step)
 
 
-def training_cost(job: TrainingJob, weights: int, target_weights: int) -> tuple[float, float]:
+def training_cost(job: TrainingJob, work: Workload, weights: int, target_weights: int) -> tuple[float, float]:
     """Its steps and seconds, if every slot of a block passes through the whole drafter."""
     train, config = job.settings.train, job.frontend.config
     flops, bandwidth = device_rates(job.device, job.training_dtype)
     rows = train.anchors * job.method.block_size
-    columns = min(config.vocab_size, math.inf if train.vocabulary == "full" else 2 * SAMPLED_TOKENS)
-    products = 6 * rows * (weights + columns * config.shape.hidden)
+    columns, hidden = min(config.vocab_size, softmax_columns(train, work)), config.shape.hidden
+    head_passes = 2 if train.loss == "cross_entropy" else 3  # the head is frozen; a divergence has the target's logits
+    products = 2 * rows * (3 * weights + head_passes * columns * hidden)
+    products += 6 * train.tokens * len(job.method.feature_layers) * hidden**2  # to project the context's features
     products += 2 * (target_weights - count_idle_weights(config)) * train.tokens if train.features == "online" else 0
     moved = rows * columns * BYTES_PER_LOGIT.get(train.loss, BYTES_PER_LOGIT["divergence"]) + weights * TRAINING_BYTES
     step = train.accumulation * (products / flops + moved / bandwidth)
     return (train.steps, train.steps * step) if train.seconds is None else (train.seconds / step, train.seconds)
+
+
+def softmax_columns(train: TrainSettings, work: Workload) -> float:
+    """On average over the steps."""
+    if train.vocabulary == "full":
+        return math.inf
+    seen = NEW_TOKENS * math.sqrt(work.prompts * work.response_tokens)
+    return seen + (SAMPLED_TOKENS * (1 - train.sample_after) if train.vocabulary == "sampled" else 0)
 
 
 @cache

@@ -1,6 +1,7 @@
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from runs import rows
@@ -45,6 +46,15 @@ def test_time_follows_the_work_and_what_may_not_fit_is_said(specdec, monkeypatch
     short, long = (specdec("train", f"train.steps={steps}", f"out={steps}")[1] for steps in (1, 3))
     assert number(r"(\d+) s to train", long) == pytest.approx(3 * number(r"(\d+) s to train", short), abs=2)
     assert "may not fit in memory" in short and short.index("may not fit") < short.index("Training with")
+
+
+def test_the_softmax_is_counted_at_the_width_that_training_gives_it():
+    work = budget.Workload(400, 0, 50, 100, is_bound=False)
+    widths = [
+        budget.softmax_columns(SimpleNamespace(vocabulary=kind, sample_after=share), work)
+        for kind, share in (("seen", 0), ("sampled", 0.5), ("sampled", 0))
+    ]
+    assert widths == [2000, 2000 + 4096, 2000 + 8192]
 
 
 def figures(length, margin, prompts=32):
