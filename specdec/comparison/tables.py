@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, dataclass, fields
+from html.entities import html5
 from io import StringIO
 
 from rich import box
@@ -14,7 +15,13 @@ from specdec.report.formats import Row
 
 LATEX_WORDS = {"\\": "textbackslash", "~": "textasciitilde", "^": "textasciicircum", "|": "textbar"}
 LATEX_WORDS |= {"<": "textless", ">": "textgreater"}
-PLUS_MINUS, TIMES = "\u00b1", "\u00d7"
+PLUS_MINUS, TIMES, MINUS = "\u00b1", "\u00d7", "\u2212"
+# pdfLaTeX stops at these in text, and labels often name a Greek hyperparameter.
+GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon phi chi psi"
+GREEK += " omega Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi Omega"
+LATEX_MATH = {html5[f"{name};"]: f"\\{name}" for name in (*GREEK.split(), "le", "ge", "approx")}
+LATEX_MATH |= {PLUS_MINUS: r"\pm", TIMES: r"\times", MINUS: "-"}
+AT_MOST_A_LINE = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}"
 
 
 @dataclass
@@ -125,11 +132,15 @@ def as_latex(tables: Sequence[Table]) -> str:
     def line(cells: Sequence[str]) -> str:
         return " & ".join(cells) + r" \\"
 
-    lines = [r"% Needs \usepackage{booktabs}"]
+    def figure(x: Figure) -> str:
+        text = latex(re.sub(r"-(?=\d)", MINUS, x.text))
+        return rf"\textbf{{{text}}}" if x.is_best else text
+
+    lines = [r"% Needs \usepackage{booktabs,graphicx}"]
     for table in tables:
         span, heads = len(table.columns), table.columns * (len(table.groups) or 1)
         lines += [r"\begin{table*}", r"\centering\small", rf"\caption{{{latex(table.caption)}}}"]
-        lines += [rf"\begin{{tabular}}{{l{'r' * len(heads)}}}", r"\toprule"]
+        lines += [AT_MOST_A_LINE + "{%", rf"\begin{{tabular}}{{l{'r' * len(heads)}}}", r"\toprule"]
         if table.groups:
             lines.append(line(["", *(rf"\multicolumn{{{span}}}{{c}}{{{latex(group)}}}" for group in table.groups)]))
             lines.append("".join(rf"\cmidrule(lr){{{at}-{at + span - 1}}}" for at in range(2, len(heads) + 2, span)))
@@ -137,18 +148,16 @@ def as_latex(tables: Sequence[Table]) -> str:
         for title, block in table.blocks.items():
             lines.append(r"\midrule")
             lines += [line([rf"\multicolumn{{{len(heads) + 1}}}{{l}}{{\emph{{{title}}}}}"])] if title else []
-            for label, figures in block:
-                cells = (rf"\textbf{{{latex(x.text)}}}" if x.is_best else latex(x.text) for x in figures)
-                lines.append(line([latex(label), *cells]))
-        lines += [r"\bottomrule", r"\end{tabular}", r"\end{table*}", ""]
+            lines += [line([latex(label), *map(figure, figures)]) for label, figures in block]
+        lines += [r"\bottomrule", r"\end{tabular}}", r"\end{table*}", ""]
     return "\n".join(lines)
 
 
 def latex(text: str) -> str:
     """At the start of a row, [ and * would be read as part of the line break before it."""
     signs = {sign: rf"\{word}{{}}" for sign, word in LATEX_WORDS.items()} | {sign: f"\\{sign}" for sign in "&%$#_{}"}
-    signs |= {sign: f"{{{sign}}}" for sign in "[]*"} | {PLUS_MINUS: r"$\pm$", TIMES: r"$\times$"}
-    return " ".join(text.split()).translate(str.maketrans(signs))
+    signs |= {sign: f"{{{sign}}}" for sign in "[]*"} | {sign: f"${math}$" for sign, math in LATEX_MATH.items()}
+    return re.sub("-(?=-)", "-{}", " ".join(text.split()).translate(str.maketrans(signs)))  # or -- would be a dash
 
 
 def print_table(table: Table) -> None:

@@ -218,3 +218,10 @@ def test_labels_stay_text():
     assert r"| =1+1\|\<b\> \\input{x} 5% | 1.50" in as_markdown(tables)
     assert r"=1+1\textbar{}\textless{}b\textgreater{} \textbackslash{}input\{x\} 5\% & 1.50" in as_latex(tables)
     assert r"{@a\_b}" in as_latex(tables) and r"On \$x\$." in as_latex(tables)
+
+
+def test_latex_has_signs_that_pdflatex_can_set():
+    figures = {"difference": -0.5, "difference_low": -1, "difference_high": 0}
+    rows = [Row("a", "x", 0, 2.0, 1.9, 2.1), Row("\u03bb\u22641 org--m-2", "x", 0, 1.5, 1.4, 1.6, **figures)]
+    text = as_latex(list(paper_tables(rows, [], "")))
+    assert r"$\lambda$$\le$1 org-{}-m-2 & $-$0.50 ($-$1.00 to +0.00)" in text and text.isascii()
