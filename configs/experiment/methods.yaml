@@ -41,6 +41,6 @@ compare:
     - eagle3 label=EAGLE-3 drafter.block_size=8 train.anchors=1024  # as many slots a step as the others
     - ngram label=N-gram
   data:
-    - gsm8k label=GSM8K evaluate.prompts=256
+    - gsm8k label=GSM8K data.split=test[:256]
     - humaneval label=HumanEval
     - mt-bench label=MT-Bench
