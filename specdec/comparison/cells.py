@@ -18,8 +18,9 @@ from specdec.drafters.code import code_fingerprint
 from specdec.drafters.methods import is_trainable
 from specdec.drafters.sources import Untrained
 from specdec.errors import require
+from specdec.evaluation.acceptance import FEWEST_PROMPTS
 from specdec.evaluation.shared import DRAFTED, Kept, Shared
-from specdec.evaluation.summary import require_lossless
+from specdec.evaluation.summary import require_lossless, timing_doubt
 from specdec.jobs.evaluation import measure_drafter
 from specdec.jobs.job import Job
 from specdec.jobs.resuming import evaluation_settings, model_fingerprint
@@ -59,6 +60,8 @@ class DataSet:
         self.samples = self.job.to_evaluate(unseen)
         seen = f", with {count} left out that a drafter is trained on" if (count := len(offered) - len(unseen)) else ""
         log.info("%s: %d of %d prompts%s", self.entry.label, len(self.samples), len(offered), seen)
+        if len(self.samples) < FEWEST_PROMPTS:
+            log.warning("%s has too few prompts for its intervals to mean anything.", self.entry.label)
 
     def max_len(self) -> int:
         """Beside held-out prompts, some training prompts are decoded."""
@@ -135,6 +138,8 @@ class Evaluations:
                 cell.result = result = self.evaluate(cell)
                 figures = result["acceptance_length"], result["speedup"] or 0, perf_counter() - start
                 log.info("%s: acceptance length %.2f, speed-up %.2fx (%.1f s)", what, *figures)
+                if doubt := timing_doubt(result):
+                    log.warning("%s", doubt)
                 require_lossless(result)
             if cell.errors and self.kept:
                 self.kept.forget()  # an engine may have stopped within a step
@@ -178,7 +183,7 @@ class Evaluations:
 def cell_settings(job: Job, cell: Cell) -> dict[str, Any]:
     """All that its figures depend on."""
     path, code = cell.contender.path, job.settings.drafter.code
-    made_with = evaluation_settings(job, cell.data.samples, None if code else path)
+    made_with = evaluation_settings(job, cell.data.samples, None if code else path) | {"timed": "spread evenly"}
     if code:  # where `evaluate` would always measure again
         folder = drafter_folder(path) if path and is_trainable(job.settings.drafter) else None
         weights = folder and model_fingerprint(folder, folder)

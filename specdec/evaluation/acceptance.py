@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 RESAMPLES = 2000
+FEWEST_PROMPTS = 4  # resampling fewer says nothing of the noise
+UNTYPICAL = 0.15  # as a share of the whole set's acceptance length
 
 
 @dataclass
@@ -24,3 +26,8 @@ def measure_acceptance(responses: Sequence[Sequence[int]], block_size: int) -> A
     every = np.concatenate(responses)
     by_position = [float((every > position).mean()) for position in range(1, block_size)]
     return Acceptance(float(every.mean()), (low, high), by_position)
+
+
+def is_untypical(timed: float | None, whole: float, draft: str) -> bool:
+    """Whether the timed prompts' acceptance length is far from the set's. With `auto`, they have other drafts."""
+    return timed is not None and draft != "auto" and abs(timed / whole - 1) > UNTYPICAL

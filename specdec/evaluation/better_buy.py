@@ -6,7 +6,7 @@ from typing import Any
 
 from specdec.data.loops import is_loop
 from specdec.engine.engine import Engine
-from specdec.evaluation.acceptance import measure_acceptance
+from specdec.evaluation.acceptance import FEWEST_PROMPTS, measure_acceptance
 from specdec.evaluation.timing import decode
 from specdec.sampling.params import SamplingParams
 from specdec.targets.frontend import EncodedPrompt
@@ -14,7 +14,6 @@ from specdec.targets.frontend import EncodedPrompt
 # As shares of the held-out acceptance length
 WIDE_GAP = 0.1  # from here on, the drafter has learnt its training prompts by heart
 WIDEST_DOUBT = 0.3  # a gap that may be this wide is not known to be narrow
-FEWEST_PROMPTS = 4  # resampling fewer says nothing of the noise
 
 
 def on_training_prompts(

@@ -1,5 +1,6 @@
 """Acceptance, speed and losslessness of a drafter, all through the engine."""
 
+import re
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -126,8 +127,8 @@ def evaluate(
     def time_each_batch_size(hints: bool) -> list[dict[str, Any]]:
         speeds = []
         for batch in dict.fromkeys(min(size, len(timable)) for size in settings.batch_sizes):  # as full as it can be
-            timed = timable[: max(settings.timed_prompts, PROMPTS_PER_SLOT * batch if batch > 1 else 1)]
-            run = Run(timed, batch, automatic=engine.draft == "auto", hints=hints)
+            count = max(settings.timed_prompts, PROMPTS_PER_SLOT * batch if batch > 1 else 1)
+            run = Run(spread_evenly(timable, names, count), batch, automatic=engine.draft == "auto", hints=hints)
             speeds.append(compare_speeds(batch, outputs_of(run.plain), outputs_of(run)))
         return speeds
 
@@ -168,6 +169,19 @@ def evaluate(
         "differences": differences,
         "outputs": described,
     }
+
+
+def spread_evenly(numbers: Sequence[int], names: Sequence[str], count: int) -> tuple[int, ...]:
+    """At even steps through the data, in which a name such as a.jsonl:12 gives the place.
+
+    Data is often sorted by topic or document, and a small random draw may come mostly from one of them.
+    """
+
+    def place(number: int) -> list[str | int]:
+        return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", names[number]))]
+
+    ordered, count = sorted(numbers, key=place), min(count, len(numbers))
+    return tuple(sorted(ordered[(2 * step + 1) * len(ordered) // (2 * count)] for step in range(count)))
 
 
 def compare_speeds(size: int, plain: list[Decoded], drafted: list[Decoded]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from specdec.errors import SpecdecError
+from specdec.evaluation.acceptance import is_untypical
 
 
 def print_summary(result: dict[str, Any], path: Path) -> None:
@@ -30,6 +31,8 @@ def print_summary(result: dict[str, Any], path: Path) -> None:
         slow, fast = (speed[kind]["tokens_per_second"] for kind in ("plain", "speculative"))
         rates = f"{slow:,.0f} to {fast:,.0f} tokens/s per request; {speed['end_to_end_speedup']:.2f}x with prefill"
         table.add_row(f"Speed-up, batch {speed['batch_size']}", f"{speed['speedup'] or 0:.2f}x ({rates})")
+    if doubt := timing_doubt(result):
+        table.add_row("", doubt)
     if hints := result.get("hints"):
         gains = "".join(f"; {speed['speedup'] or 0:.2f}x at batch {speed['batch_size']}" for speed in hints["speeds"])
         table.add_row("With hints", f"acceptance length {hints['acceptance_length']:.2f}{gains}")
@@ -48,6 +51,13 @@ def print_summary(result: dict[str, Any], path: Path) -> None:
     table.add_row("Measured on", f"{result['device']}, {result['dtype']}")
     table.add_row("Details", str(path))
     Console(markup=False, highlight=False, emoji=False).print(table)
+
+
+def timing_doubt(result: dict[str, Any]) -> str | None:
+    timed, whole = result["speeds"][0]["acceptance_length"], result["acceptance_length"]
+    if not is_untypical(timed, whole, result["draft"]):
+        return None
+    return f"The timed prompts keep {timed:.2f} tokens a step, and all {whole:.2f}: raise evaluate.timed_prompts."
 
 
 def quantization_rows(found: dict[str, Any] | None) -> Iterator[tuple[str, str]]:

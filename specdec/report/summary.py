@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from specdec.evaluation.acceptance import is_untypical
 from specdec.report.formats import Evaluation, Timing
 from specdec.report.runs import Run
 from specdec.report.settings import Setting, candidates, compare_settings, method, telling
@@ -100,8 +101,11 @@ def doubts(result: Evaluation, timing: Timing, length: float) -> Iterator[str]:
     speedup = timing.speedup or 0
     if speedup > NOISE * (timing.acceptance_length or length):
         yield "A speed-up above the acceptance length points to a disturbed timing, as on a shared card."
-    elif speedup > NOISE * length:
-        yield f"The timed prompts are easier than the rest: their acceptance length is {timing.acceptance_length:.2f}."
+    elif (timed := timing.acceptance_length) and (
+        speedup > NOISE * length or is_untypical(timed, length, result.draft)
+    ):
+        kind = "easier" if timed > length else "harder"
+        yield f"The timed prompts are {kind} than the rest: their acceptance length is {timed:.2f}."
     if timing.prompts < FEW_PROMPTS:
         yield f"Timed on only {timing.prompts} prompt{'s' * (timing.prompts != 1)}."
     if result.loops == result.prompts:

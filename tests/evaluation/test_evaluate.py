@@ -1,5 +1,6 @@
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from tiny import BranchingDrafter, ScriptedDrafter, save_target
@@ -11,8 +12,8 @@ from specdec.data.samples import TextSample
 from specdec.engine.settings import EngineSettings
 from specdec.evaluation.acceptance import measure_acceptance
 from specdec.evaluation.differences import Pair, find_differences, tie_bound
-from specdec.evaluation.evaluate import EvaluateSettings, evaluate
-from specdec.evaluation.summary import require_lossless
+from specdec.evaluation.evaluate import EvaluateSettings, evaluate, spread_evenly
+from specdec.evaluation.summary import require_lossless, timing_doubt
 from specdec.targets.frontend import EncodedPrompt
 from specdec.targets.target import load_target
 
@@ -46,6 +47,20 @@ def test_a_scripted_drafter_is_measured_exactly(target):
     assert (result["prompts"], result["identical"], result["differences"]) == (3, 3, [])
     assert result["hints"] is None
     assert [(speed["batch_size"], speed["prompts"]) for speed in result["speeds"]] == [(1, 2), (2, 3)]
+
+
+def test_the_timed_prompts_come_from_all_over_the_data():
+    lines = np.random.default_rng(0).permutation(80) + 1  # as a set is shuffled, and sorted by topic in tens
+    names = [f"a.jsonl:{line}" for line in lines]
+    assert sorted(lines[list(spread_evenly(range(80), names, 8))]) == list(range(6, 80, 10))
+    assert spread_evenly([5, 2, 9], names, 8) == (2, 5, 9)
+
+
+def test_untypical_timed_prompts_are_pointed_out(target):
+    result = scripted_result(target, SamplingParams(11))
+    assert timing_doubt(result) is None
+    assert "2.50 tokens a step, and all 2.00" in timing_doubt(result | {"acceptance_length": 2})
+    assert timing_doubt(result | {"acceptance_length": 2, "draft": "auto"}) is None
 
 
 def test_hints_are_measured_apart(target):
