@@ -73,21 +73,8 @@ def speed_of(outputs: Sequence[Output | Decoded]) -> Speed:
 
 def transformers_speed(target: Target, prompt: EncodedPrompt, tokens: int = 64) -> float:
     """Tokens per second of `generate` with its default settings at batch 1, prefill aside: the best of three."""
-    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
-
     target.config.family.prepare_transformers(target.device)
-    family = target.config.image_family
-    with_vision = family is not None and (target.config.reads_images or not family.loads_as_causal_lm)
-    loader = AutoModelForImageTextToText if with_vision else AutoModelForCausalLM
-    model: Any
-    if target.config.adapter is None:
-        # Newer releases would fetch kernels from the hub, and those are remote code.
-        folder = target.config.folder
-        model = loader.from_pretrained(folder, dtype=target.dtype, use_safetensors=True, use_kernels=False)
-    else:
-        model = read_model(target.config, target.dtype, with_vision)
-        model.set_attn_implementation("sdpa")
-    model.to(target.device)
+    model = read_model(target.config, target.dtype, target.config.reads_images, attention=None).to(target.device)
     ids = torch.tensor([prompt.token_ids], device=target.device)  # a decode step costs the same without the image
 
     def seconds(count: int) -> float:

@@ -124,10 +124,7 @@ class Job:
 
     def check_target(self) -> None:
         config, engine = self.frontend.config, self.settings.engine
-        require(
-            config.reads_images or not self.has_pages,
-            f"{config.name} reads no images: use a vision-language target, such as target=granite-docling.",
-        )
+        require(config.reads_images or not self.has_pages, config.no_images)
         stops = self.params.stop_token_ids or ()
         require(
             max(stops, default=0) < config.vocab_size, f"sampling.stop_token_ids must be below {config.vocab_size}."

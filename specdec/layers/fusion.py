@@ -11,8 +11,11 @@ from specdec.layers.shape import LayerShape
 
 
 def without_decoder_prefix(key: str) -> str:
-    """A target's tensor under our decoder's name for it. AutoModel saves without `model.`."""
-    return re.sub(r"^(model\.)?(text_model\.|language_model\.)?", "", key)
+    """A target's tensor under our decoder's name for it.
+
+    AutoModel saves without `model.`, and some releases of transformers saved Qwen3.5 with `language_model.` thrice.
+    """
+    return re.sub(r"^(model\.)?(text_model\.|language_model\.)*", "", key)
 
 
 def split_projections(state: Mapping[str, Tensor], shape: LayerShape) -> dict[str, Tensor]:

@@ -3,6 +3,7 @@
 import logging
 import re
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,7 @@ def adapts_whole_model(adapter: Path) -> bool:
     return any(re.search(r"\.(language_model|text_model|visual|vision_model|connector)\.", key) for key in keys)
 
 
-def merge_adapter(model: Any, adapter: Path, name: object) -> Any:
+def merge_adapter(model: Any, adapter: Path, name: object, renamed: Mapping[str, str]) -> Any:
     """`model` is transformers', on the CPU. The result computes what peft's model of the two does."""
     try:
         import peft
@@ -60,7 +61,9 @@ def merge_adapter(model: Any, adapter: Path, name: object) -> Any:
             warnings.filterwarnings("ignore", message=r".*(tie_word_embeddings|adapter keys|fan_in_fan_out)")
             settings = peft.PeftConfig.from_pretrained(str(adapter))
             adapted = peft.PeftModel(model, settings)
-            loading = adapted.load_adapter(str(adapter), adapted.active_adapter, torch_device="cpu")
+            loading = adapted.load_adapter(
+                str(adapter), adapted.active_adapter, torch_device="cpu", key_mapping=dict(renamed)
+            )
             untie(model)
             model = adapted.merge_and_unload()
     except Exception as error:  # peft's checks share no base class

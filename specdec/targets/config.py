@@ -59,6 +59,16 @@ class TargetConfig:
         return first_with((self.adapter,), PROCESSOR_FILES) or self.folder
 
     @property
+    def no_images(self) -> str:
+        """The error for one that is given to a target that reads none."""
+        fix = "use a vision-language target, such as target=granite-docling"
+        if self.image_family is not None:
+            fix = "add its processor's files"
+        elif hasattr(self.source, "vision_config"):
+            fix = f"of a {self.source.model_type!r} model, specdec runs only the language model; {fix}"
+        return f"{self.name} reads no images: {fix}."
+
+    @property
     def layers(self) -> int:
         return len(self.windows)
 
@@ -84,8 +94,8 @@ def read_target_config(name: str | Path) -> TargetConfig:
         "run: upgrade transformers, or use another model.",
     )
     require("dflash_config" not in raw, f"{name} is a drafter: give it as drafter.path, and its model as target.path.")
-    quantization = read_schemes(folder, raw, name)
     source = read_source(folder, name)
+    quantization = None if has_mxfp4_experts(source) else read_schemes(folder, raw, name)
     source.name_or_path = base  # transformers repairs some tokenizers by their hub id
     text = source.get_text_config()
     require(getattr(text, "is_causal", True), f"{name} has is_causal false, so it reads ahead: use a causal model.")
@@ -126,6 +136,12 @@ def read_target_config(name: str | Path) -> TargetConfig:
         adapter=adapter,
         generation=generation,
     )
+
+
+def has_mxfp4_experts(source: PreTrainedConfig) -> bool:
+    """gpt-oss is published only so. transformers expands them at loading, which rounds nothing."""
+    stored = getattr(source, "quantization_config", None)
+    return source.model_type == "gpt_oss" and isinstance(stored, dict) and stored.get("quant_method") == "mxfp4"
 
 
 def first_with(folders: Iterable[Path | None], patterns: Sequence[str]) -> Path | None:

@@ -2,7 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -73,6 +73,7 @@ class ImageFamily(ABC):
     tower: type[VisionTower]
     processor_is_optional = False  # whether a checkpoint without its files serves for text
     loads_as_causal_lm = False  # whether transformers loads the language model alone, so an adapter may be for that
+    renamed_modules: Mapping[str, str] = {}  # from patterns of their names in older adapters to transformers' names now
 
     @abstractmethod
     def load_processor(self, config: TargetConfig, tokenizer: Any) -> Any:

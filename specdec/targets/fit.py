@@ -9,7 +9,7 @@ from specdec.hardware import describe_device, free_bytes, release_memory
 from specdec.layers.fusion import without_decoder_prefix
 from specdec.layers.linear import can_prepack
 from specdec.storage.hub import find_weights, read_headers, weight_files
-from specdec.targets.config import TargetConfig
+from specdec.targets.config import TargetConfig, has_mxfp4_experts
 
 CONVERTED = ("F64", "F32", "F16", "BF16")  # at loading; a quantized layer's codes keep their one byte
 
@@ -40,6 +40,8 @@ def weight_bytes(config: TargetConfig, device: torch.device, dtype: torch.dtype)
     packed = ("lm_head.",) if config.why_generic else ("lm_head.", "layers.")  # these are held twice on a CPU
 
     def size(key: str, shape: list[int], kind: str) -> int:
+        if kind == "U8" and has_mxfp4_experts(config.source):  # a byte is two weights, and the scales go into them
+            return 2 * math.prod(shape) * dtype.itemsize if key.endswith("_blocks") else 0
         if kind not in CONVERTED or (config.quantization is not None and f"{key}_scale" in stored):
             return math.prod(shape)
         has_copy = packs and len(shape) == 2 and key.startswith(packed) and ".experts." not in key

@@ -102,10 +102,7 @@ class Frontend:
         """`variables` go with a list of messages to the chat template, as `enable_thinking` does."""
         chat = chat if isinstance(chat, Chat) else Chat(chat, None, variables)
         messages, images = normalized(chat.messages)
-        require(
-            self.processor or not images,
-            f"{self.config.name} reads no images: use a vision-language target, with its processor's files.",
-        )
+        require(self.processor or not images, self.config.no_images)
         self.require_tokenizer()
         if self.template is None:  # a base model: one user turn can only mean its text
             text = messages[0]["content"] or ""

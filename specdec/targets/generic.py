@@ -15,7 +15,7 @@ from specdec.ops.batch import Batch
 from specdec.ops.table import Ops
 from specdec.targets.config import TargetConfig
 from specdec.targets.decoder import Decoder
-from specdec.targets.generic_attention import GenericCache, PagedPass
+from specdec.targets.generic_attention import CausalMask, GenericCache, PagedPass
 from specdec.targets.host_reads import watching
 
 # Keys by which families scale their logits, and the power of each.
@@ -38,6 +38,9 @@ class GenericDecoder(Decoder):
         self.config, self.ops, self.body = config, ops, model.base_model
         self.cache_shapes: list[tuple[int, int]] = []  # kv heads and head size, for each call of attention
         text, head = config.source.get_text_config(), model.get_output_embeddings()
+        # A hybrid's class, as Granite 4's, would also make its recurrent layers' mask, which reads the device.
+        is_plain_hybrid = model._is_stateful and set(text.layer_types) == {"full_attention"}
+        self.masks = {"full_attention": CausalMask(None)} if is_plain_hybrid else None
         self.embed_tokens = DeferredEmbedding(config.vocab_size, config.shape.hidden, device="meta")
         self.embed_tokens.weight = model.get_input_embeddings().weight
         self.lm_head = Linear(config.shape.hidden, config.vocab_size, bias=False, device="meta")
@@ -60,7 +63,7 @@ class GenericDecoder(Decoder):
             result = self.body(
                 input_ids=x[None],
                 # With no mask, transformers reads the positions on the host, to find where each sequence starts.
-                attention_mask=torch.ones_like(x, dtype=torch.bool)[None],
+                attention_mask=self.masks or torch.ones_like(x, dtype=torch.bool)[None],
                 # A window may reach past the last position. Nothing there is kept, but it must be there to look up.
                 position_ids=batch.positions.clamp(max=self.config.max_positions - 1)[None],
                 use_cache=False,

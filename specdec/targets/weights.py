@@ -11,20 +11,21 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from specdec.errors import SpecdecError, first_line
 from specdec.layers.fusion import unstack_experts
 from specdec.storage.files import read_json, write_json
 from specdec.storage.hub import ADAPTER_CONFIG, SMALL_FILES, TEMPLATES, find_weights, read_tensors
 from specdec.targets.adapter import adapts_whole_model, merge_adapter
-from specdec.targets.config import GENERATION_FILE, PROCESSOR_FILES, TargetConfig
+from specdec.targets.config import GENERATION_FILE, PROCESSOR_FILES, TargetConfig, has_mxfp4_experts
 
 
 def read_weights(config: TargetConfig, dtype: torch.dtype | str = "auto") -> dict[str, Tensor]:
     """For our own decoders. An adapter is merged in `dtype`; without one, the tensors keep their stored type."""
     if config.adapter is None:
         return unstack_experts(read_tensors(find_weights(config.base)))
+    config.family.prepare_transformers(torch.device("cpu"))
     family = config.image_family
     text_part = family is not None and family.loads_as_causal_lm and not adapts_whole_model(config.adapter)
     model = read_model(config, dtype, with_vision=family is not None and not text_part)
@@ -37,17 +38,22 @@ def read_weights(config: TargetConfig, dtype: torch.dtype | str = "auto") -> dic
     return tensors
 
 
-def read_model(config: TargetConfig, dtype: torch.dtype | str, with_vision: bool = False) -> Any:
-    """On the CPU, with eager attention."""
-    config.family.prepare_transformers(torch.device("cpu"))
-    loader = AutoModelForImageTextToText if with_vision else AutoModelForCausalLM
+def read_model(
+    config: TargetConfig, dtype: torch.dtype | str, with_vision: bool = False, attention: str | None = "eager"
+) -> Any:
+    """On the CPU. An `attention` of None is transformers' choice."""
+    is_causal_lm = not with_vision and type(config.source) in MODEL_FOR_CAUSAL_LM_MAPPING
+    loader = AutoModelForCausalLM if is_causal_lm else AutoModelForImageTextToText
     try:
         with without_adapter(find_weights(config.base)) as folder:
+            source = deepcopy(config.source) if config.adapter is None else AutoConfig.from_pretrained(folder)
+            if has_mxfp4_experts(source):
+                source.quantization_config["dequantize"] = True
             loaded: Any = loader.from_pretrained(
                 folder,
-                config=deepcopy(config.source) if config.adapter is None else AutoConfig.from_pretrained(folder),
+                config=source,
                 dtype=dtype,
-                attn_implementation="eager",
+                attn_implementation=attention,
                 experts_implementation="eager" if dtype == torch.float64 else None,  # grouped products have no float64
                 use_safetensors=True,
                 trust_remote_code=False,
@@ -67,7 +73,13 @@ def read_model(config: TargetConfig, dtype: torch.dtype | str, with_vision: bool
             "use the config that was saved with these weights."
         )
     model.requires_grad_(False)
-    return model if config.adapter is None else merge_adapter(model, config.adapter, config.name)
+    if has_mxfp4_experts(source) and isinstance(dtype, torch.dtype):
+        for weight in model.parameters():  # the experts come in BF16, whatever was asked for
+            weight.data = weight.data.to(dtype)
+    if config.adapter is None:
+        return model
+    renamed = config.image_family.renamed_modules if config.image_family else {}
+    return merge_adapter(model, config.adapter, config.name, renamed)
 
 
 @contextmanager

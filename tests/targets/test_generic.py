@@ -10,14 +10,15 @@ from random import Random
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny import SIZES, ScriptedDrafter, save_drafter, save_target
-from transformers import AutoModelForCausalLM, Gemma3Config
+from tiny import SIZES, ScriptedDrafter, randomized, save_drafter, save_target
+from tiny_hybrid import chat, noise
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Gemma3Config, Mistral3Config
 from transformers.models.mistral import modeling_mistral as mistral
 
 from specdec import Engine, SamplingParams, SpecdecError
 from specdec.engine.recorder import FeatureRecorder
 from specdec.engine.settings import EngineSettings
-from specdec.targets import generic, generic_swaps
+from specdec.targets import fit, generic, generic_swaps
 from specdec.targets.families import generic as generic_family
 from specdec.targets.generic_loading import try_steps
 from specdec.targets.target import load_target
@@ -130,6 +131,46 @@ def test_gemma_3_with_its_vision_tower_gets_graphs(tmp_path):
     assert why_no_graphs(load_target(tmp_path, "cpu").decoder) is None
 
 
+def assert_greedy(target, model):
+    [output] = engine_of(target).generate(PROMPTS[:1], SamplingParams(max_tokens=12))
+    logits = model(input_ids=torch.tensor([PROMPTS[0] + output.token_ids[:-1]]), use_cache=False).logits
+    assert output.token_ids == logits[0, -12:].argmax(dim=-1).tolist()
+
+
+def test_a_model_behind_a_vision_tower_serves_for_text(tmp_path):
+    """Mistral Small 3 has no class of a causal language model."""
+    text = SIZES | {"model_type": "mistral", "num_hidden_layers": 2, "vocab_size": 64, "eos_token_id": None}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = Mistral3Config(text_config=text, vision_config=vision, tie_word_embeddings=False)
+    model = randomized(lambda: AutoModelForImageTextToText.from_config(config), seed=0)
+    model.save_pretrained(tmp_path)
+    assert_greedy(target := load_target(tmp_path, "cpu"), model)
+    with pytest.raises(SpecdecError, match="'mistral3' model, specdec runs only the language model"):
+        target.frontend.encode(chat(noise(9, 9)))
+    assert why_no_graphs(target.decoder) is None
+
+
+def test_gpt_oss_loads_from_mxfp4(tmp_path):
+    path = save(tmp_path, "sinks", intermediate_size=32) / "model.safetensors"
+    model, tensors = AutoModelForCausalLM.from_pretrained(tmp_path), load_file(path)
+    sizes, draws = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]), torch.Generator().manual_seed(0)
+    for key in [key for key in tensors if key.endswith("_proj")]:
+        experts, depth, channels = tensors.pop(key).shape
+        codes = torch.randint(16, (experts, channels, depth // 32, 32), generator=draws)
+        powers = torch.randint(-6, -2, codes.shape[:-1], generator=draws)
+        values = torch.cat([sizes, -sizes])[codes] * 2.0 ** powers[..., None]
+        model.get_parameter(key).data = values.flatten(2).mT.contiguous()
+        tensors[f"{key}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).byte()
+        tensors[f"{key}_scales"] = (127 + powers).byte()
+    save_file(tensors, path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}}))
+
+    assert_greedy(target := load_target(tmp_path, "cpu"), model)
+    assert {weight.dtype for weight in target.decoder.parameters()} == {torch.float32}
+    assert fit.weight_bytes(target.config, torch.device("cuda"), torch.bfloat16) == 2 * model.num_parameters()
+
+
 def test_a_fault_at_another_size_is_found_before_the_capture(tmp_path):
     target = load_target(save(tmp_path, "mistral"), "cpu")
     target.decoder.body.norm.register_forward_hook(lambda _, __, x: x if x.shape[1] != 3 else x * x.max().item())
@@ -227,9 +268,8 @@ def test_a_new_drafter_starts_from_the_true_gain_of_the_last_norm(tmp_path):
 def test_a_hybrids_class_with_attention_in_every_layer_is_decoded(tmp_path):
     granite_4 = {"layer_types": ["full_attention"] * 3, "num_local_experts": 0, "mamba_n_heads": 4, "head_dim": 8}
     target = load_target(save_target(tmp_path, "granitemoehybrid", pad_token_id=None, **granite_4), "cpu")
-    [output] = engine_of(target).generate(PROMPTS[:1], SamplingParams(max_tokens=12))
-    model, tokens = AutoModelForCausalLM.from_pretrained(tmp_path), torch.tensor([PROMPTS[0] + output.token_ids[:-1]])
-    assert output.token_ids == model(tokens, use_cache=False).logits[0, -12:].argmax(dim=-1).tolist()
+    assert_greedy(target, AutoModelForCausalLM.from_pretrained(tmp_path))
+    assert why_no_graphs(target.decoder) is None
 
 
 def test_leaving_the_fast_path_is_logged(tmp_path, logged):

@@ -95,6 +95,16 @@ def test_experts_may_be_stored_apart_or_stacked(model, tmp_path):
     assert torch.equal(our_logits(load_target(tmp_path, "cpu", "float32")), our_logits(model.target))
 
 
+def test_a_fine_tune_that_was_saved_with_its_prefix_thrice(models, tmp_path):
+    def nest(tensors, _):
+        for key in list(tensors):
+            nested = key.replace("language_model.", "language_model." * 3).replace("visual.", "language_model.visual.")
+            tensors[nested] = tensors.pop(key)
+
+    model = models("qwen3.5")
+    assert torch.equal(our_logits(load_target(altered(model.folder, tmp_path, nest), "cpu")), our_logits(model.target))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

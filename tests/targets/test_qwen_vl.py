@@ -158,6 +158,13 @@ def test_an_adapter_is_merged_into_the_tower_too(model, tmp_path):
     assert answer.token_ids != model.answers[1].token_ids
     check(load_target(tmp_path, "cpu"), [answer], CHATS[1:2], atol=2e-3)
 
+    if tuned.config.model_type == "qwen2_5_vl":  # also under its names before transformers 4.52
+        tensors = load_file(path := tmp_path / "adapter_model.safetensors")
+        older = {k.replace("language_model.", "").replace("model.visual", "visual"): x for k, x in tensors.items()}
+        assert not older.keys() & tensors.keys()
+        save_file({key: tensor.clone() for key, tensor in older.items()}, path)
+        check(load_target(tmp_path, "cpu"), [answer], CHATS[1:2], atol=2e-3)
+
 
 def test_sections_that_do_not_fill_a_head_are_refused(tmp_path):
     rope = {"rope_type": "default", "rope_theta": 20.0, "mrope_section": [2, 3, 4]}

@@ -3,7 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, Qwen3Config
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    PreTrainedConfig,
+    Qwen3Config,
+)
 
 from specdec.errors import require
 from specdec.layers.rotary import Rotary
@@ -51,12 +56,14 @@ def ropes_of(text: PreTrainedConfig) -> list[dict[str, Any]]:
 def refuse_by_name(name: str | Path, source: PreTrainedConfig) -> None:
     text, it = source.get_text_config(), f"{name} is a {source.model_type!r} model"
     fix = "use a causal language model made of attention layers."
-    causal = type(source) in MODEL_FOR_CAUSAL_LM_MAPPING and not source.is_encoder_decoder
+    # Some language models, such as Mistral's newer ones, are published only behind a vision tower.
+    loaders = MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    model = next((classes[type(source)] for classes in loaders if type(source) in classes), None)
+    causal = model is not None and not source.is_encoder_decoder
     sized = all(first_size(text, key) for key in ("hidden_size", "num_hidden_layers", "vocab_size"))
     require(causal and sized, f"{it}, which is not supported: {fix}")
     others = sorted(set(getattr(text, "layer_types", None) or ()) - ATTENTION_KINDS)
     require(not others, f"{it}, whose {' and '.join(others)} layers are not supported: {fix}")
-    model = MODEL_FOR_CAUSAL_LM_MAPPING[type(source)]
     # Layer types say more than the class: Granite 4 has one class for its hybrids and its plain transformers.
     stateful = getattr(model, "_is_stateful", False) and not getattr(text, "layer_types", None)
     require(not stateful, f"{it}, whose recurrent state cannot be rolled back after a refused draft: {fix}")

@@ -15,6 +15,8 @@ from specdec.targets.families.qwen2 import Qwen2
 from specdec.targets.qwen_vision import QwenImages, QwenTower
 
 IMPLEMENTATION = "specdec_windows"
+# Of transformers, which then moved both halves of the model.
+BEFORE_4_52 = {r"^visual\.": "model.visual.", r"^model\.(?!language_model\.|visual\.)": "model.language_model."}
 Runs = list[tuple[int, int]]  # how many windows follow each other, and the patches in each of them
 
 
@@ -62,3 +64,4 @@ AttentionInterface.register(IMPLEMENTATION, attend)
 
 class Qwen25VL(QwenImages):
     tower = WindowedTower
+    renamed_modules = BEFORE_4_52
