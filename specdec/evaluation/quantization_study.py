@@ -11,13 +11,14 @@ from specdec.errors import require, require_choice, require_positive
 from specdec.evaluation.calibration import Calibration, Formats, above_rounding_noise, fitting_formats, layer_index
 from specdec.evaluation.fidelity import Judge
 from specdec.evaluation.transcripts import Answered, Transcripts
-from specdec.hardware import describe_device
+from specdec.hardware import describe_device, free_bytes
 from specdec.keys import defaults
 from specdec.quant.layers import FORMATS, HEAD, body_layers, check_device, stored_bytes
 from specdec.quant.recipe import Recipe, check_fits
 from specdec.quant.search import Option, best_upgrades, formats_of, random_upgrades, spend
 from specdec.storage.files import require_room
 from specdec.storage.journal import Stages
+from specdec.targets.fit import gibibytes
 from specdec.targets.target import Target
 
 CURVE_SIZES = (0.0, 0.33, 0.37, 0.41, 0.45, 0.5, 0.6, 0.75)  # budgets, as shares of the BF16 bytes
@@ -84,9 +85,15 @@ class Study:
 
     def check_room(self, out: Path) -> None:
         """For the fitted layers and the smallest checkpoint, which is the least that the run can need."""
+        wanted, free = self.formats_to_fit(), free_bytes(self.target.device)
+        fitted = sum(self.bytes_of({name: format}) for name, formats in wanted.items() for format in formats)
+        fewer = "quant=fp8 or quant=nvfp4, which hold one format, or " if self.measures_sensitivity else ""
+        require(
+            fitted <= free,
+            f"The rounded layers need {gibibytes(fitted)} of memory beside the original, and {gibibytes(free)} is "
+            f"free: try {fewer}a device with more.",
+        )
         if not self.stages:  # else some of it is on the disk already
-            wanted = self.formats_to_fit()
-            fitted = sum(self.bytes_of({name: format}) for name, formats in wanted.items() for format in formats)
             embeddings = 2 * self.target.decoder.embed_tokens.weight.numel()
             checkpoint = self.bytes_of(self.narrowest | self.fixed) + embeddings
             require_room(out, checkpoint + fitted * self.settings.calibrate, "Quantizing")

@@ -54,6 +54,15 @@ def searched(home):
     return quantize(home, home / "run", "quant.decode=true", f"drafter.path={home / 'drafter'}")
 
 
+def test_rounded_layers_that_would_not_fit_are_refused_before_any_work(home, tmp_path, monkeypatch):
+    fp8_bytes = 3 * ((128 + 96) * (32 + 4) + 32 * (64 + 4) + 32 * (48 + 4))  # each row with its scale
+    monkeypatch.setattr("specdec.evaluation.quantization_study.free_bytes", lambda _: fp8_bytes)
+    with monkeypatch.context() as patch, pytest.raises(SpecdecError, match=r"rounded layers need .* try quant=fp8"):
+        patch.setattr("specdec.commands.quantize.responses", lambda *_: pytest.fail("the work began"))
+        quantize(home, tmp_path)
+    assert quantize(home, tmp_path, "quant=fp8")["bytes"] == fp8_bytes
+
+
 def test_the_report_maps_every_layer(home, searched):
     (grid,) = build_sections([read_run("run", home / "run")])[-1].grids
     assert all(grid.rows[layer["kind"]][layer["index"]].category == layer["format"] for layer in searched["layers"])
@@ -111,7 +120,8 @@ def test_a_fixed_recipe_reads_each_page_once(tmp_path, monkeypatch):
     given = f"target.path={save_image_target(tmp_path / 'old')}", f"data.path={tmp_path / 'pdfs'}", "data.held_out=2"
     specdec("quantize", *given, f"out={tmp_path}", "quant=mixed", "quant.head=fp8", "quant.decode=true")
     formats = [layer.matrix.format for layer in quantized_layers(load_target(tmp_path / "target", "cpu").decoder)]
-    assert formats == ["fp8", "fp8", "nvfp4", "fp8"] * 4 + ["fp8"] and len(pages) == 4
+    assert formats == ["fp8", "fp8", "nvfp4", "fp8"] * 4 + ["fp8"]
+    assert sum(map(len, pages)) == 4 * 5  # tiles
 
 
 def test_evaluation_shows_what_quantization_did(home, searched, tmp_path, capsys):
