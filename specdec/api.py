@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from accelerate.state import AcceleratorState, GradientState, PartialState
 
-from specdec.errors import SpecdecError
+from specdec.drafters.code import BEING_READ
+from specdec.errors import SpecdecError, require
 from specdec.keys import programs_root
 from specdec.overrides.mapping import settings_from
 from specdec.overrides.schema import Schema
@@ -48,7 +49,8 @@ def compare(settings: Mapping[str, Any] = {}) -> dict[str, Any]:
 
 
 def call(command: str, given: Mapping[str, Any]) -> Any:
-    schema = Schema(command)
+    file, schema = BEING_READ.get(), Schema(command)
+    require(not file, f'{file} calls specdec.{command} as it is read: put that under if __name__ == "__main__".')
     try:
         with ONE_AT_A_TIME, own_logging(), own_torch(), own_accelerate():
             return schema.job(settings_from(given, schema, programs_root() / "configs"))

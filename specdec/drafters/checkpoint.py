@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from specdec.drafters.interface import Drafter
+from specdec.drafters.settings import DrafterSettings
 from specdec.drafters.vocabulary import read_vocabulary, write_vocabulary
 from specdec.errors import SpecdecError, require
 from specdec.storage.files import check_version, read_json, write_json, writing
@@ -52,7 +53,8 @@ class MethodConfig:
                 "use the target that it was trained on, or train a new drafter.",
             )
         layers = list(self.target_layer_ids)
-        require(layers and len(set(layers)) == len(layers), f"{name} reads target layers {layers}: give distinct ones.")
+        require(layers, f"{name} reads none of the target's layers: give it one, even if it makes no use of that.")
+        require(len(set(layers)) == len(layers), f"{name} reads target layers {layers}: give distinct ones.")
         require(
             all(0 <= layer < target.layers for layer in layers),
             f"{name} reads target layers {layers}: {target.name} has 0 to {target.layers - 1}.",
@@ -131,8 +133,8 @@ class Checkpoint:
                 f"{self.name} has an {name} of its own, which is not supported: use the target that it was trained on.",
             )
 
-    def adapted(self, target: TargetConfig, block_size: int | None) -> Self:
-        """For a layout that leaves a setting to the target, or whose weights suit any block size."""
+    def adapted(self, target: TargetConfig, settings: DrafterSettings | None) -> Self:
+        """For a layout that leaves a setting to the target, or whose weights suit other settings too."""
         return self
 
     def with_full_head(self) -> Self:
@@ -144,6 +146,9 @@ class Checkpoint:
             return self.own_drafter()
         drafter, name = self.method.drafter(self), type(self.method).__name__
         require(isinstance(drafter, Drafter), f"{name}.drafter must return a new specdec.Drafter, not {drafter!r}.")
+        require(
+            hasattr(drafter, "block_size"), f"{name}'s drafter has no block_size: call super().__init__, or set it."
+        )
         return drafter
 
     def new_model(self, device: torch.device, dtype: torch.dtype) -> nn.Module:
@@ -152,8 +157,11 @@ class Checkpoint:
             with torch.device("meta"):
                 model = self.own_model().to(dtype)
             model.to_empty(device=device)
-        else:  # it may compute buffers as it is built
-            model = self.method._new_model().to(device, dtype)
+        else:  # built as in training, since it may compute tensors meanwhile
+            with device:
+                model = self.method._new_model()
+            # `to` would make a complex buffer real, such as RoPE's.
+            model._apply(lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype))
         self.fill(model)
         return model.requires_grad_(False).eval()
 

@@ -3,6 +3,7 @@
 import inspect
 import sys
 import sysconfig
+from contextvars import ContextVar, copy_context
 from functools import cache
 from hashlib import sha256
 from importlib import import_module
@@ -15,9 +16,10 @@ from specdec.drafters.imports import imported_files, imports_of, module_files
 from specdec.errors import SpecdecError, require
 
 LIBRARIES = [Path(__file__).parents[1], *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib"))]
-NO_TEXT = {"bool": "true or false", "int": "an integer", "float": "a number"}
+GIVEN = "__given__"  # the module of what was given as an object
 
 FIRST_READ: WeakKeyDictionary[ModuleType, bytes] = WeakKeyDictionary()
+BEING_READ: ContextVar[Path | None] = ContextVar("being_read", default=None)  # the file whose top level is running
 
 
 def find_code(code: str | None, key: str = "drafter.code") -> Any:
@@ -50,7 +52,9 @@ def run_file(path: Path) -> ModuleType:
     FIRST_READ[module] = source
     if str(path.parent) not in sys.path:  # as for a script, but last, so that nothing beside it hides a library
         sys.path.append(str(path.parent))
-    exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    context = copy_context()
+    context.run(BEING_READ.set, path)
+    context.run(exec, compile(source, path, "exec", dont_inherit=True), vars(module))
     # Python keeps one module of a name, so in a sweep over copies of a folder all would get the first one's.
     for _, (name, *_) in imports_of(source):
         other, beside = file_of(sys.modules.get(name)), next(module_files(path.parent, [name]), None)
@@ -106,20 +110,5 @@ def is_library(module: str) -> bool:
 def name_given(code: object) -> str:
     """Makes a class or a function the one that `find_code` finds under the name that this returns."""
     name = getattr(code, "__name__", type(code).__name__)
-    setattr(sys.modules.setdefault("__given__", ModuleType("__given__")), name, code)
-    return f"__given__:{name}"
-
-
-def check_options(cls: type, arguments: dict[str, Any], ours: tuple[str, ...] = ()) -> None:
-    """`ours` are parameters that are no options."""
-    signature = inspect.signature(cls)
-    try:
-        signature.bind(**arguments)
-    except TypeError as error:
-        names = ", ".join(name for name in signature.parameters if name not in ours)
-        fix = f"it takes {names}" if names else "it takes none, and a dataclass's need @dataclass and a type"
-        raise SpecdecError(f"drafter.options do not fit {cls.__name__} ({error}): {fix}.") from None
-    for name, parameter in signature.parameters.items():  # `no`, say, is text, and would count as true
-        wanted = NO_TEXT.get(str(getattr(parameter.annotation, "__name__", parameter.annotation)))
-        value = arguments.get(name)
-        require(not (wanted and isinstance(value, str)), f"drafter.options.{name} is {value!r}: give {wanted}.")
+    setattr(sys.modules.setdefault(GIVEN, ModuleType(GIVEN)), name, code)
+    return f"{GIVEN}:{name}"

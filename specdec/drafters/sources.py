@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from specdec.drafters.checkpoint import Checkpoint
-from specdec.drafters.code import check_options, find_code
+from specdec.drafters.code import find_code
 from specdec.drafters.interface import Drafter
 from specdec.drafters.methods import is_untrained, read_checkpoint
 from specdec.drafters.ngram import NgramDrafter
+from specdec.drafters.options import check_options
 from specdec.drafters.settings import DrafterSettings
 from specdec.drafters.small_model import ModelDrafter
 from specdec.errors import require

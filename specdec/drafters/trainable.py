@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Protocol
 
@@ -90,12 +90,16 @@ class Method(ABC):
     target: TargetConfig
     settings: DrafterSettings
     start: Checkpoint | None = None  # a trained drafter to go on from, or to decode with
-    setup: TrainingSetup = field(init=False, repr=False, compare=False)  # in training only
 
     checkpoint_class: ClassVar[type[Checkpoint]] = Checkpoint
     graph_safe: ClassVar[bool] = False  # True if `loss` has fixed shapes and never reads the device
     needs_target_states: ClassVar[bool] = False  # whatever train.loss is
     former_names: ClassVar[dict[str, str]] = {}  # prefixes of parameters in older training checkpoints, to today's
+
+    @cached_property
+    def setup(self) -> TrainingSetup:
+        """Training sets it. Decoding builds the model without one."""
+        raise SpecdecError(f"{type(self).__name__} reads self.setup outside training: do so in `initialize` or `loss`.")
 
     @cached_property
     def block_size(self) -> int:

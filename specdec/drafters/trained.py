@@ -35,16 +35,17 @@ class TrainedDrafter(Drafter):
         self.head, self.vocabulary = decoder.lm_head, None
         if checkpoint.vocabulary is not None:
             self.vocabulary = torch.tensor(checkpoint.vocabulary, device=layout.device)
-            self.head = Linear(target.config.shape.hidden, len(self.vocabulary), bias=False, device="meta")
-            self.head.weight = nn.Parameter(decoder.lm_head.weight[self.vocabulary], requires_grad=False)
+            self.head = head_of(decoder.lm_head.weight[self.vocabulary])
         prepack(self.model, self.ops)
         prepack(self.head, self.ops)
 
     def top_k(self, states: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """States [..., H] through the target's head, to the best logits and their tokens [..., k], the best first."""
         logits, columns = self.ops.top_k(self.head(states.flatten(0, -2)), min(k, self.head.out_features))
-        tokens = columns if self.vocabulary is None else self.vocabulary[columns]
-        return logits.unflatten(0, states.shape[:-1]), tokens.unflatten(0, states.shape[:-1])
+        return logits.unflatten(0, states.shape[:-1]), self._tokens_of(columns).unflatten(0, states.shape[:-1])
+
+    def _tokens_of(self, columns: Tensor) -> Tensor:
+        return columns if self.vocabulary is None else self.vocabulary[columns]
 
     def _quantize(self, target: Target, body: str, head: str) -> None:
         execution = target.decoder.execution
@@ -52,3 +53,9 @@ class TrainedDrafter(Drafter):
         if head != "bf16":
             check_fits("The drafter's head", self.head.in_features, head)
             self.head = execution.build(rounded_plainly(self.head.weight, head), None, self.ops)  # type: ignore[assignment]
+
+
+def head_of(weight: Tensor) -> Linear:
+    head = Linear(weight.shape[1], len(weight), bias=False, device="meta")
+    head.weight = nn.Parameter(weight, requires_grad=False)
+    return head

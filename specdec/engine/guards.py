@@ -36,7 +36,8 @@ class Checked(Drafter):
     def propose(self, request: DraftInput) -> CheckedProposal | None:
         if (proposal := self.drafter.propose(request)) is None:
             return None
-        require(hasattr(proposal, "tokens"), f"The drafter proposed a {type(proposal).__name__}: give a Proposal.")
+        is_proposal = isinstance(getattr(proposal, "tokens", None), Tensor)
+        require(is_proposal, f"The drafter's {type(proposal).__name__} holds no tokens: give a Proposal of a tensor.")
         drafts, rows, width = proposal.tokens, len(request.anchors), request.batch.width
         require(
             drafts.ndim == 2 and len(drafts) == rows and drafts.shape[1] < width and drafts.dtype == torch.int64,

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from specdec.errors import SpecdecError
 from specdec.layers.shape import LayerShape
@@ -30,8 +30,9 @@ def split_projections(state: Mapping[str, Tensor], shape: LayerShape) -> dict[st
     }
     split: dict[str, Tensor] = {}
     for name, tensor in state.items():
-        if fused := next((fused for fused in parts if f".{fused}." in name), None):
-            names, sizes = parts[fused]
+        fused = next((fused for fused in parts if f".{fused}." in name), "")
+        names, sizes = parts.get(fused, ([], None))
+        if names and (sizes is None or sum(sizes) == len(tensor)):  # a user's own part may have such a name too
             views = tensor.split(sizes or len(tensor) // len(names))
             split |= {name.replace(fused, part): view for part, view in zip(names, views, strict=True)}
         else:
@@ -55,9 +56,9 @@ def unstack_experts(stored: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def load_weights(model: nn.Module, shape: LayerShape, tensors: Mapping[str, Tensor], source: object) -> None:
-    """Fill `model` from a checkpoint's tensors, none of which may be missing, surplus or of another shape."""
-    wanted = split_projections(dict(model.named_parameters()), shape)
+def load_weights(own: Mapping[str, Tensor], shape: LayerShape, tensors: Mapping[str, Tensor], source: object) -> None:
+    """Fill a model's `own` tensors from a checkpoint's, none of which may be missing, surplus or of another shape."""
+    wanted = split_projections(own, shape)
     for fault, names in (("lacks", wanted.keys() - tensors.keys()), ("has surplus", tensors.keys() - wanted.keys())):
         if names:
             raise SpecdecError(
@@ -69,7 +70,7 @@ def load_weights(model: nn.Module, shape: LayerShape, tensors: Mapping[str, Tens
                 f"{source} has {name} of shape {list(tensors[name].shape)}, but its config.json means "
                 f"{list(destination.shape)}: use the config that was saved with these weights."
             )
-        if tensors[name].dtype.itemsize == 1:
+        if tensors[name].dtype.itemsize == 1 and destination.is_floating_point():
             raise SpecdecError(
                 f"{source} has {name} in {tensors[name].dtype}: its config.json must say how to scale it."
             )

@@ -42,7 +42,8 @@ def explain(error: BaseException, schema: Schema, words: Sequence[str]) -> str:
             return f"cannot parse {error.override}; write key=value, key=[a,b] for a list, or \"key='any text'\""
         case MissingConfigException(missing_cfg_file=str(missing), options=[*presets]) if presets:
             group, _, preset = missing.rpartition("/") if missing.startswith("hydra/") else missing.partition("/")
-            hint = f", or give your own as {group}.path=" if f"{group}.path" in schema.types else ""
+            own = f"{group}.code" if ":" in preset else f"{group}.path"
+            hint = f", or give your own as {own}=" if own in schema.types else ""
             return f"no {group} preset '{preset}'; choose one of {', '.join(presets)}{hint}"
         case MissingConfigException(missing_cfg_file=str(missing)):
             return f"no config '{missing}'; check its name, or add its folder with --config-dir"
@@ -66,6 +67,8 @@ def unknown_key(typed: str, keys: list[str]) -> str:
     keys = [key for key in keys if key != typed]  # commands share dataclasses, and each has some of their keys
     same_name = [key for key in keys if key.rpartition(".")[2] == typed.rpartition(".")[2]]
     nearest = get_close_matches(typed, keys, n=1, cutoff=0.85) or get_close_matches(typed, same_name, n=1, cutoff=0)
+    if not nearest and typed.startswith("drafter.") and "drafter.options" in keys:
+        return f"unknown key '{typed}'; --help lists the keys, and a method's own go under drafter.options"
     nearest = nearest or get_close_matches(typed, keys, n=1)
     return f"unknown key '{typed}'; " + (f"did you mean '{nearest[0]}'?" if nearest else "--help lists the keys")
 

@@ -91,7 +91,7 @@ class Decoder(nn.Module):
         return nullcontext()
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
-        load_weights(self, self.config.shape, tensors, self.config.name)
+        load_weights(dict(self.named_parameters()), self.config.shape, tensors, self.config.name)
 
     def new_cache(self, layout: CacheLayout) -> KVCache:
         sizes = self.config.attention_layers, self.config.shape.kv_heads, self.config.shape.head_dim

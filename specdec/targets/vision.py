@@ -25,7 +25,7 @@ class VisionTower(nn.Module, ABC):
         with torch.device("meta"):
             self.build(config)
         self.to(dtype).to_empty(device=device).requires_grad_(False).eval()
-        load_weights(self, config.shape, tensors, config.name)
+        load_weights(dict(self.named_parameters()), config.shape, tensors, config.name)
         self.image_token_id: int = config.source.image_token_id
         self.scale = images.rescale_factor if images.do_rescale else 1.0
         mean, std = (images.image_mean, images.image_std) if images.do_normalize else (0.0, 1.0)

@@ -4,7 +4,7 @@ import logging
 import math
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from time import perf_counter
 from typing import NoReturn
@@ -56,11 +56,13 @@ class Loop:
                 if logs or saves or stopping or self.clock.is_due(trainer.step):  # only then does the host wait
                     self.clock.stop(trainer.step)
                     if logs:
-                        row = self.row(dict(zip(figures, self.means(recent), strict=True)))
+                        row = self.row(self.means(figures, recent))
                         record(row | validate() if validates else row)
                         recent, note, self.logged_at = [], f"loss {row['loss']:.3f}", perf_counter()
+                    elif saves or stopping:
+                        self.means(figures, recent)  # so that a run that has diverged is not saved
                     if saves or stopping:
-                        self.save(recent)
+                        self.save()
                     if not last:
                         self.plan_steps()
                     self.clock.start()
@@ -78,11 +80,13 @@ class Loop:
             fitting = round(seconds / per_step) if per_step else UNKNOWN_STEPS
             trainer.steps = max(trainer.step + 1, fitting)
 
-    def means(self, recent: list[Tensor]) -> list[float]:
-        means = self.ranks.sum(torch.stack(recent).mean(0)).tolist()
-        if not all(map(math.isfinite, means)):
+    def means(self, names: Iterable[str], recent: list[Tensor]) -> Figures:
+        """A figure that is only logged may be a mean over nothing. Its row then lacks it."""
+        means = zip(names, self.ranks.sum(torch.stack(recent).mean(0)).tolist(), strict=True)
+        finite = {name: mean for name, mean in means if math.isfinite(mean)}
+        if not finite.keys() >= {"loss", "gradient_norm"}:
             self.diverge()
-        return means
+        return finite
 
     def row(self, means: Figures) -> Figures:
         trainer, now = self.trainer, perf_counter()
@@ -90,9 +94,7 @@ class Loop:
         row = {"step": trainer.step, "seconds": now - self.began, "learning_rate": float(trainer.update.rate)}
         return row | means | {"tokens_per_second": tokens / (now - self.logged_at)}
 
-    def save(self, recent: list[Tensor]) -> None:
-        if recent:
-            self.means(recent)
+    def save(self) -> None:
         tensors = self.trainer.state()
         # A step's loss is that of the weights before it, so it does not vouch for these.
         if self.ranks.sum(torch.tensor(sum(not tensor.isfinite().all() for tensor in tensors.values()))):

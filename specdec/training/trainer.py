@@ -1,6 +1,7 @@
 """A drafter in training: its objective, its batches and one step."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from itertools import repeat
 
 import numpy as np
@@ -13,6 +14,7 @@ from specdec.drafters.trainable import TrainingBatch
 from specdec.errors import require
 from specdec.training.batches import Lane, idle_batch, training_batches
 from specdec.training.checkpoints import TrainingState
+from specdec.training.checks import check_model
 from specdec.training.examples import Examples
 from specdec.training.objective import Objective
 from specdec.training.optimizers import learning_rate
@@ -40,6 +42,7 @@ class Trainer:
         self.lane_count = ranks.count * settings.accumulation
         method, self.softmax = objective.method, objective.setup.softmax
         stored = {renamed(key, method.former_names): x for key, x in resumed.tensors.items()} if resumed else {}
+        check_model(objective)
         if resumed:
             restore_weights(objective, stored, resumed.step)
         if settings.compile:
@@ -101,8 +104,12 @@ class Trainer:
 
     def state(self) -> dict[str, Tensor]:
         """All that resuming needs, on the main rank's host. All ranks must call it."""
-        buffers = {f"weight/{name}": buffer.cpu() for name, buffer in self.objective.saved_buffers().items()}
-        return self.update.state(self.ranks.is_main) | buffers
+        # A loss may move frozen weights itself, such as a teacher that is a running mean.
+        frozen = {name: weight for name, weight in self.objective.named_parameters() if not weight.requires_grad}
+        with self.update.whole_weights() if frozen else nullcontext():
+            untrained = (frozen | self.objective.saved_buffers()).items()
+            tensors = {f"weight/{name}": tensor.detach().to("cpu", copy=True) for name, tensor in untrained}
+        return self.update.state(self.ranks.is_main) | tensors
 
     def drafter(self, full_head: bool) -> Checkpoint | None:
         """On the main rank. All ranks must call it."""
@@ -121,8 +128,9 @@ def renamed(key: str, former_names: Mapping[str, str]) -> str:
 
 @torch.no_grad()
 def restore_weights(objective: Objective, stored: Mapping[str, Tensor], step: int) -> None:
-    trained = ((name, weight) for name, weight in objective.named_parameters() if weight.requires_grad)
-    for name, tensor in (*trained, *objective.saved_buffers().items()):
+    # The checkpoints of 0.1.0 hold no frozen weights.
+    weights = ((name, x) for name, x in objective.named_parameters() if x.requires_grad or f"weight/{name}" in stored)
+    for name, tensor in (*weights, *objective.saved_buffers().items()):
         fits = (key := f"weight/{name}") in stored and stored[key].shape == tensor.shape
         require(fits, f"The checkpoint of step {step} does not fit {name}: delete its folder to start anew.")
         tensor.copy_(stored[key])

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from specdec.drafters.trainable import TrainingBatch
 from specdec.errors import SpecdecError
+from specdec.training.checks import check_figures
 from specdec.training.objective import Objective
 from specdec.training.optimizers import new_optimizers
 from specdec.training.settings import TrainSettings
@@ -22,6 +23,7 @@ class Update:
         self.objective, self.settings, self.device = objective, settings, objective.device
         self.parameters = {name: p for name, p in objective.named_parameters() if p.requires_grad}
         self.rate = torch.zeros((), device=self.device)  # a tensor, so that a captured step sees it change
+        self.figure_names: list[str] = []
         tables = objective.method.tables(objective.drafter)
         self.optimizers = new_optimizers(list(self.parameters.values()), tables, self.settings, self.rate)
         self.accelerator = self.new_accelerator()
@@ -36,6 +38,8 @@ class Update:
         """A step's gradient is the mean over its batches. The last also moves the weights, and adds `gradient_norm`."""
         with self.accelerator.accumulate(self.model):
             figures = self.model(batch)
+            self.figure_names = self.figure_names or list(figures)
+            check_figures(list(figures), self.figure_names, self.objective.method)
             self.accelerator.backward(figures["loss"] if scale == 1 else figures["loss"] * scale)
         if self.accelerator.sync_gradients:
             figures["gradient_norm"] = self.apply()

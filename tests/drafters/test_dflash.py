@@ -104,6 +104,13 @@ def test_a_reduced_vocabulary_is_saved_and_drafted_from(tmp_path, target):
     assert DFlashCheckpoint.read(tmp_path / "ours").vocabulary is None
 
 
+def test_a_window_that_is_switched_off_is_not_applied(tmp_path, target):
+    path = save_drafter(tmp_path, target) / "config.json"
+    unused = {"sliding_window": 4, "use_sliding_window": False, "max_window_layers": 1, "layer_types": None}
+    path.write_text(json.dumps(json.loads(path.read_text()) | unused))
+    assert DFlashCheckpoint.read(tmp_path).config.layer_types == ("full_attention",) * 2
+
+
 def test_keys_at_the_top_level_are_read_too(tmp_path, target):
     folder = save_drafter(tmp_path, target, rope_parameters={"rope_type": "default", "rope_theta": 77.0})
     expected, raw = DFlashCheckpoint.read(folder).config, json.loads((folder / "config.json").read_text())

@@ -6,6 +6,7 @@ from random import Random
 
 import pytest
 import torch
+from composing import settings_of
 from safetensors.torch import load_file, save_file
 from tiny import randomized, save_drafter, save_target
 from tiny_dspark import ROPE, VOCAB_SIZE, load_speculator, save_speculator, their_pass
@@ -194,6 +195,12 @@ def test_a_faulty_config_is_refused(tmp_path, target, published, changes, words)
     edit(tmp_path, **changes)
     with pytest.raises(SpecdecError, match=words):
         Engine.from_pretrained(target, tmp_path)
+
+
+def test_draft_top_k_applies_to_a_drafter_that_is_trained_already(tmp_path, target):
+    save_speculator(tmp_path, target)
+    settings = settings_of("drafter=dspark", "drafter.options.draft_top_k=4").drafter
+    assert read_checkpoint(tmp_path, read_target_config(target), settings).config.walked_candidates == 4
 
 
 def test_the_walk_over_all_candidates_is_the_exact_one(tmp_path, target):

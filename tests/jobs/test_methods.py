@@ -14,7 +14,7 @@ from signal import SIGKILL, SIGTERM
 
 import pytest
 import torch
-from runs import after_step, curve, signalled, weights
+from runs import after_step, curve, rows, signalled, weights
 
 from specdec import Engine, SamplingParams, SpecdecError
 from specdec.drafters.code import code_fingerprint, find_code
@@ -26,23 +26,106 @@ MEDUSA = ["drafter.code=medusa.py:Medusa", "drafter.block_size=4", "+drafter.opt
 SMALL_DFLASH = ["drafter.layers=1", "drafter.selector_rank=8"]
 
 VARIANTS = '''
+from dataclasses import dataclass, field
+
+import torch
 from torch import nn
 
 from medusa import Heads, Medusa
-from specdec import Checkpoint, DFlash2Method, DFlashDrafter, Method, Proposal
+from specdec import Checkpoint, DFlash2Method, DFlashDrafter, DFlashModel, Method, Proposal
 
 
 class Noisy(Medusa):
-    """It has dropout, a running mean and a table."""
+    """It has dropout, a running mean, a table, and a frozen teacher that follows the table."""
 
     def model(self):
         model = super().model()
         model.trunk = nn.Sequential(model.trunk, nn.BatchNorm1d(self.width), nn.Dropout(0.3))
         model.table = nn.Embedding(self.target.vocab_size, 4)
+        model.teacher = nn.Parameter(torch.zeros(4), requires_grad=False)
+        model.register_buffer("turn", torch.tensor([1j]), persistent=False)
         return model
 
     def loss(self, model, batch):
-        return super().loss(model, batch)["loss"] + model.table(batch.labels).square().mean()
+        model.teacher.lerp_(model.table.weight.detach()[0], 0.5)
+        loss = super().loss(model, batch)["loss"] + (model.table(batch.labels) - model.teacher).square().mean()
+        return {"loss": loss, "mean_of_nothing": torch.zeros(0).mean()}
+
+
+class Odd(DFlash2Method):
+    """Its head has buffers, tied weights, and a name that our fused projections have too."""
+
+    class Model(DFlashModel):
+        def __init__(self, config):
+            super().__init__(config)
+            names = ("qkv_proj", "in_proj")
+            self.head = nn.ModuleDict({name: nn.Linear(32, 32) for name in names} | {"norm": nn.BatchNorm1d(32)})
+            self.head.in_proj.weight = self.head.qkv_proj.weight
+            self.register_buffer("chosen", torch.arange(32) % 2 == 0)
+
+        def forward(self, *inputs):
+            states = super().forward(*inputs)
+            extra = self.head.in_proj(self.head.norm(self.head.qkv_proj(states.flatten(0, 1))))
+            return states + extra.view_as(states) * self.chosen
+
+    def model(self):
+        return self.Model(self.config)
+
+
+@dataclass
+class Shape:
+    rank: int = 1
+    depth: int = 1
+
+
+@dataclass
+class Typed(Medusa):
+    shape: Shape = field(default_factory=lambda: Shape(depth=2))
+    sizes: tuple[int, ...] = ()
+    gains: dict = field(default_factory=lambda: {"a": 0, "b": 0, "c": 0})
+    norm: bool | None = None
+
+    def drafter(self, checkpoint):
+        print(self.shape, self.sizes, self.gains, self.norm)
+        return super().drafter(checkpoint)
+
+
+class Initialized(Medusa):
+    def initialize(self, model):
+        nn.init.ones_(model.heads.weight)
+
+
+@dataclass
+class Spoilt(Medusa):
+    how: str = ""
+
+    def initialize(self, model):
+        if self.how == "shared":
+            model.norm.weight.data = self.setup.embedding[0]
+        elif self.how == "rounded":
+            model.norm.bfloat16()
+        elif self.how == "late":
+            model.register_buffer("late", torch.zeros(1))
+        elif self.how == "mask":
+            model.register_buffer("mask", torch.tensor(-torch.inf))
+
+    def loss(self, model, batch):
+        figures, self.how = super().loss(model, batch), self.how + "s"
+        return figures | {self.how: figures["loss"]}
+
+
+class EarlySetup(Medusa):
+    def model(self):
+        return nn.Embedding.from_pretrained(self.setup.embedding)
+
+
+class OwnInit(Medusa):
+    def __init__(self, width=8):
+        self.width = width
+
+
+class NoField(Medusa):
+    depth: int = 2
 
 
 class Renamed(Checkpoint):
@@ -234,6 +317,36 @@ def test_dropout_buffers_and_tables_resume_exactly(command, optimizer):
     assert command("train", *keys)[0] == 0
     assert weights()["trunk.1.num_batches_tracked"] == 6
     torch.testing.assert_close(weights(), weights("whole"), rtol=0, atol=0)
+    assert "mean_of_nothing" not in rows("out/metrics.jsonl")[-1]
+
+
+@pytest.mark.parametrize("name", ["Odd", "Noisy"])
+def test_decoding_gets_the_model_as_it_was_trained(command, small_target, name):
+    assert command("train", f"drafter.code=variants.py:{name}", *SMALL_DFLASH)[0] == 0
+    engine = Engine.from_pretrained(small_target, "out", "cpu", method=find_code(f"variants.py:{name}"))
+    model, stored = engine._runner.given_drafter.model, weights()
+    own = {key: tensor for key, tensor in model.state_dict().items() if not key.startswith("layers.")}
+    torch.testing.assert_close(own, {key: stored[key] for key in own}, rtol=0, atol=0)
+    assert model.turn == 1j if name == "Noisy" else model.head.norm.num_batches_tracked == 2
+
+
+def test_options_get_their_types_and_keep_what_is_not_set(command):
+    code, options = "drafter.code=variants.py:Typed", ["shape.rank=3", "sizes=[4,5]", "gains.a=1", "norm=no", "width=8"]
+    assert command("train", code, *(f"drafter.options.{option}" for option in options))[0] == 0
+    printed = command("generate", code, "drafter.path=out", "prompt=Hi", "drafter.options.gains.b=2")[1]
+    assert "Shape(rank=3, depth=2) (4, 5) {'a': 1, 'b': 2, 'c': 0} False" in printed
+
+
+def test_a_start_that_is_not_loaded_is_warned_of(command):
+    keys = ["drafter.code=variants.py:Initialized", *MEDUSA[1:]]
+    assert "none of" not in command("train", *keys)[2]
+    assert "none of drafter.path's weights" in command("train", *keys, "drafter.path=out", "out=on")[2]
+    assert "none of" not in command("train", "drafter.code=variants.py:Typed", "drafter.path=out", "out=loaded")[2]
+
+
+def test_a_script_that_is_named_as_code_starts_no_run(command):
+    Path("script.py").write_text("import specdec\nspecdec.train({'out': 'inner'})")
+    assert "__main__" in command("train", "drafter.code=script.py:Mine")[2] and not Path("inner").exists()
 
 
 @pytest.mark.parametrize(
@@ -358,6 +471,20 @@ def test_a_method_keeps_files_of_its_own_and_trains_on_from_them(command):
         ("drafter.code=variants.py:BareTokens", "give a Proposal"),
         ("drafter.code=variants.py:NoProperty", "@property"),
         ("drafter.code=medusa.py:Medusa train.loss=variants.py:negative_root", "NaN in your code"),
+        ("drafter.code=variants.py:Spoilt drafter.options.how=shared", "norm.weight is the target's own"),
+        ("drafter.code=variants.py:Spoilt drafter.options.how=rounded", "hardly move"),
+        ("drafter.code=variants.py:Spoilt drafter.options.how=late", "after `initialize` does not fit"),
+        ("drafter.code=variants.py:Spoilt drafter.options.how=mask", "persistent=False"),
+        ("drafter.code=variants.py:Spoilt drafter.options.how=second", "named seconds"),
+        ("drafter.code=variants.py:Spoilt", "the same figures"),
+        ("drafter.code=variants.py:EarlySetup", "outside training"),
+        ("drafter.code=variants.py:OwnInit", "__init__ of its own"),
+        ("drafter.code=variants.py:NoField drafter.options.depth=3", "@dataclass"),
+        ("drafter.code=variants.py:Typed drafter.options.shape.rnak=3", "at rnak"),
+        ("drafter.code=variants.py:Typed drafter.options.sizes=4,5", "valid tuple"),
+        ("drafter.code=variants.py:Absent", "nothing of that name"),
+        ("drafter=medusa.py:Medusa", "as drafter.code="),
+        ("drafter.width=8", "under drafter.options"),
         ("train.loss=variants.py:absent", "no function"),
         ("train.loss=absent.py:total", "no file"),
         ("train.loss=variants.py:total", "one loss per row"),

@@ -38,7 +38,7 @@ class DFlashCheckpoint(PortableDFlash):
         return DFlashDrafter(self)
 
     def fill(self, model: nn.Module) -> None:
-        load_weights(model, self.config.shape, self.tensors, self.name)
+        load_weights(model.state_dict(), self.config.shape, self.tensors, self.name)
 
     @classmethod
     def recognises(cls, raw: Mapping[str, Any]) -> bool:

@@ -128,7 +128,9 @@ class DFlashConfig:
             require(isinstance(own[key], kind), f"{name} has {key} {own[key]!r} in its config.json: give {wanted}.")
         anchored = own.get("sample_from_anchor", False)
         require(anchored in (True, False), f"{name} has sample_from_anchor {anchored!r}: give true or false.")
-        qwen = qwen3_config(raw | {"use_sliding_window": raw.get("sliding_window") is not None}, name)
+        # Layers that are listed as sliding keep their window, which transformers drops without this key.
+        slides = raw.get("use_sliding_window") or raw.get("layer_types")
+        qwen = qwen3_config(raw | {"use_sliding_window": bool(slides and raw.get("sliding_window"))}, name)
         require(qwen.hidden_act == "silu", f"{name} uses the activation {qwen.hidden_act!r}: only silu is supported.")
         rope: dict[str, Any] = dict(qwen.rope_parameters)
         features = {"target_hidden_size": qwen.hidden_size, "eagle_aux_hidden_state_layer_ids": [i + 1 for i in ids]}

@@ -13,6 +13,7 @@ from specdec.drafters.dspark.config import DSparkConfig
 from specdec.drafters.dspark.drafter import DSparkDrafter
 from specdec.drafters.dspark.model import DSpark
 from specdec.drafters.exportable import Export
+from specdec.drafters.settings import DrafterSettings
 from specdec.drafters.speculators import is_speculators, vocabulary_maps
 from specdec.targets.config import TargetConfig
 from specdec.targets.target import Target
@@ -51,6 +52,10 @@ class DSparkCheckpoint(DFlashCheckpoint):
             whole = rows.mean(dim=0).repeat(checkpoint.config.vocab_size, 1)
             checkpoint.tensors[W2] = whole.index_copy_(0, torch.tensor(tokens), rows)
         return checkpoint
+
+    def adapted(self, target: TargetConfig, settings: DrafterSettings | None) -> Self:
+        top_k = settings.options.get("draft_top_k") if settings else None
+        return replace(self, config=self.config.with_top_k(top_k))
 
     def export(self, layout: str, target: TargetConfig, load_target: Callable[[], Target]) -> Export:
         export = replace(super().export("flat", target, load_target), title="DSpark", method="dspark")

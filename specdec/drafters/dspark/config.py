@@ -1,9 +1,9 @@
 """A DSpark drafter's architecture, and the two layouts of the config.json that holds it."""
 
 import logging
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from specdec.drafters.dflash.config import BLOCK_KEYS, DFlashConfig
 from specdec.drafters.dflash.speculators import to_authors_json, to_speculators_json
@@ -48,6 +48,17 @@ class DSparkConfig(DFlashConfig):
         """dspark_draft_topk, if the selector's walk can take them. Otherwise it saves nothing, and is not applied."""
         fits = self.markov_head_type == "vanilla" and (self.dspark_draft_topk or 0) <= MOST_WALKED
         return self.dspark_draft_topk if fits else None
+
+    def with_top_k(self, top_k: int | None) -> Self:
+        """Of drafter.options.draft_top_k, which None leaves as it is."""
+        if top_k is None:
+            return self
+        config = replace(self, dspark_draft_topk=top_k)
+        require(
+            config.walked_candidates,
+            f"drafter.options.draft_top_k is {top_k}: it takes up to {MOST_WALKED}, and a vanilla head.",
+        )
+        return config
 
     def head_json(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in HEAD_KEYS if getattr(self, key) is not None}

@@ -37,7 +37,7 @@ class DSparkDrafter(DFlashDrafter):
         # The candidates are the best after the chain's tokens. An rnn's memory, too, is the chain's on every branch.
         count = min(CANDIDATES_WITHOUT_SELECTOR, len(self.w2))
         scores, columns = (x.unflatten(0, tokens.shape) for x in self.ops.top_k(logits.flatten(0, 1), count))
-        candidates = columns if self.vocabulary is None else self.vocabulary[columns]
+        candidates = self._tokens_of(columns)
         previous = torch.cat([request.anchors[:, None, None].expand(-1, 1, count), candidates[:, :-1]], dim=1)
         hidden, memory = (x[:, :, None].expand(-1, -1, count, -1) for x in (hidden, torch.stack(memories, dim=1)))
         bias, _ = self.markov.step(hidden, self.markov.markov_w1(previous), memory)  # [R, S, K, rank]

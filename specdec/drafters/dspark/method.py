@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from specdec.drafters.checkpoint import Checkpoint
 from specdec.drafters.dflash.method import DFlashMethod
 from specdec.drafters.dspark.checkpoint import W1, W2, DSparkCheckpoint
-from specdec.drafters.dspark.config import MOST_WALKED, DSparkConfig
+from specdec.drafters.dspark.config import DSparkConfig
 from specdec.drafters.dspark.drafter import DSparkDrafter
 from specdec.drafters.dspark.loss import BiasedLoss, score_rows
 from specdec.drafters.dspark.model import DSpark
@@ -49,29 +49,14 @@ class DSparkMethod(DFlashMethod):
             heads: dict[str, Any] = {"markov_rank": self.markov_rank, "markov_head_type": self.markov_head_type}
             config = DSparkConfig(**vars(config), **heads, enable_confidence_head=self.confidence_head)
         unless_given = config.sample_from_anchor if self.start else True
-        return replace(
-            config,
-            sample_from_anchor=unless_given if self.sample_from_anchor is None else self.sample_from_anchor,
-            dspark_draft_topk=config.dspark_draft_topk if self.draft_top_k is None else self.draft_top_k,
-        )
+        anchored = unless_given if self.sample_from_anchor is None else self.sample_from_anchor
+        return replace(config, sample_from_anchor=anchored).with_top_k(self.draft_top_k)
 
     def check(self) -> None:
         for name in ("loss_weight", "cross_entropy_weight", "confidence_weight"):
             weight = getattr(self, name)
-            require(
-                isinstance(weight, int | float) and weight >= 0,
-                f"drafter.options.{name} is {weight!r}: give 0 or more.",
-            )
-        anchored = self.sample_from_anchor
-        require(
-            isinstance(anchored, bool | None),
-            f"drafter.options.sample_from_anchor is {anchored!r}: give true or false.",
-        )
+            require(weight is not None and weight >= 0, f"drafter.options.{name} is {weight}: give 0 or more.")
         super().check()
-        require(
-            self.draft_top_k is None or self.config.walked_candidates,
-            f"drafter.options.draft_top_k is {self.draft_top_k}: it takes up to {MOST_WALKED}, and a vanilla head.",
-        )
 
     def model(self) -> DSpark:
         return DSpark(self.config)

@@ -20,6 +20,7 @@ from specdec.drafters.eagle3.layouts import (
 )
 from specdec.drafters.eagle3.model import Eagle3
 from specdec.drafters.exportable import Export, Exportable
+from specdec.drafters.settings import DrafterSettings
 from specdec.drafters.speculators import is_speculators, take_copies, take_vocabulary, vocabulary_maps
 from specdec.errors import require
 from specdec.layers.fusion import load_weights
@@ -59,9 +60,10 @@ class Eagle3Checkpoint(Exportable):
             )
         return cls(config, tensors, vocabulary, str(name), copies)
 
-    def adapted(self, target: TargetConfig, block_size: int | None) -> Self:
+    def adapted(self, target: TargetConfig, settings: DrafterSettings | None) -> Self:
         layers = self.config.target_layer_ids or usual_layers(target.layers)
-        size = self.block_size if block_size is None else block_size
+        given = settings.block_size if settings and settings.path else None  # without a path, it may be the default
+        size = self.block_size if given is None else given
         return replace(self, config=replace(self.config, target_layer_ids=layers, block_size=size))
 
     @property
@@ -84,7 +86,7 @@ class Eagle3Checkpoint(Exportable):
         }
 
     def fill(self, model: nn.Module) -> None:
-        load_weights(model, self.config.shape, self.tensors, self.name)
+        load_weights(model.state_dict(), self.config.shape, self.tensors, self.name)
 
     def own_model(self) -> Eagle3:
         return Eagle3(self.config, load_ops("reference"))

@@ -4,14 +4,14 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from specdec.cache.pages import CacheLayout, KVCache
 from specdec.drafters.eagle3.rounds import BeamAttention, chain_attention
 from specdec.drafters.interface import DraftInput, Proposal
-from specdec.drafters.trained import TrainedDrafter
+from specdec.drafters.trained import TrainedDrafter, head_of
 from specdec.layers.attention import PagedAttention
-from specdec.layers.linear import Linear, prepack
+from specdec.layers.linear import prepack
 from specdec.ops.batch import Batch
 from specdec.ops.tree import DraftTree
 from specdec.targets.target import Target
@@ -42,8 +42,7 @@ class Eagle3Drafter(TrainedDrafter):
         shape, own = self.config.shape, self.checkpoint.own_weights(target)
         self.embedding = own.get("embed_tokens", self.embedding)
         if "lm_head" in own:
-            self.head = Linear(shape.hidden, len(own["lm_head"]), bias=False, device="meta")
-            self.head.weight = nn.Parameter(own["lm_head"], requires_grad=False)
+            self.head = head_of(own["lm_head"])
             prepack(self.head, self.ops)
         self.cache = KVCache(layout, len(self.config.windows), shape.kv_heads, shape.head_dim)
         self.last_states = torch.zeros(layout.slots, shape.hidden, device=layout.device, dtype=layout.dtype)
@@ -108,7 +107,7 @@ class Eagle3Drafter(TrainedDrafter):
         for at in indices_after(batch, depth):
             hidden, states = self.model(self.embedding[tokens.flatten()], states, attend)
             logprobs, columns = self.ops.top_k(self.head(hidden).log_softmax(dim=-1, dtype=torch.float32), children)
-            guesses = (columns if self.vocabulary is None else self.vocabulary[columns]).view(requests, -1)
+            guesses = self._tokens_of(columns).view(requests, -1)
             logprobs = logprobs.view_as(guesses)  # [R, B * children]
             paths, best = self.ops.extend_beam(scores, logprobs, guesses, temperature, seeds, at, width)
             levels.append((guesses, nodes, paths))

@@ -16,27 +16,26 @@ from specdec.drafters.eagle3.model import Eagle3
 from specdec.drafters.losses import TokenLosses
 from specdec.drafters.trainable import Method, TrainingBatch
 from specdec.drafters.vocabulary import Softmax
-from specdec.errors import require
+from specdec.keys import defaults
 from specdec.layers.fusion import split_projections
 from specdec.ops.table import load_ops
 
+OPTIONS = defaults("drafter/eagle3")["options"]
 KEY_GAIN = 1.5  # over PyTorch's first weights. With heads of 64, a row then scores about 6 more for itself
 
 
 @dataclass(kw_only=True)
 class Eagle3Method(Method):
-    norm_before_fc: bool = False
-    fc_norm: bool = True
-    norm_before_residual: bool = False
-    norm_output: bool = True
-    qk_norm: bool = False
+    norm_before_fc: bool = OPTIONS["norm_before_fc"]
+    fc_norm: bool = OPTIONS["fc_norm"]
+    norm_before_residual: bool = OPTIONS["norm_before_residual"]
+    norm_output: bool = OPTIONS["norm_output"]
+    qk_norm: bool = OPTIONS["qk_norm"]
 
     checkpoint_class = Eagle3Checkpoint
     graph_safe = True
 
     def __post_init__(self) -> None:
-        for flag in (*FLAGS, "qk_norm"):
-            require(isinstance(getattr(self, flag), bool), f"drafter.options.{flag} must be true or false.")
         start = self.start
         self.config = self.new_config() if start is None else replace(start.config, block_size=self.block_size)
 
