@@ -53,7 +53,7 @@ LONE = ["data.max_train=1", "train.steps=2", "drafter.selector=false"]  # one ra
 KEYS = {
     "ddp": ["train.optimizer=muon", "drafter.convolution=false"],
     "zero2": ["train.features=disk", "train.codebooks=free"],
-    "zero3": ["train.features=online", "train.activation_checkpointing=true"],
+    "zero3": ["train.features=online", "train.activation_checkpointing=true", "drafter.convolution=false"],
 }
 WRAPPERS = {"ddp": ["DistributedDataParallel", None], "zero2": ["DeepSpeedEngine", 2], "zero3": ["DeepSpeedEngine", 3]}
 
