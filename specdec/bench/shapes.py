@@ -1,5 +1,6 @@
 """Models with random weights, for benchmarks. A shape is a folder with a target's config.json and a drafter.json."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from specdec.targets.config import TargetConfig, read_target_config
 from specdec.targets.frontend import Frontend
 from specdec.targets.target import Target, empty_decoder
 
+log = logging.getLogger(__name__)
+
 SHIPPED = Path(__file__).with_name("shipped")
 LEAST_ROOM = 1.5  # times the weights, for their packed or rounded copies and the drafter
 
@@ -33,6 +36,8 @@ def shape_folder(shape: str) -> Path:
 
 def random_target(shape: str, device: torch.device, dtype: torch.dtype, backend: str = "auto") -> Target:
     config = read_target_config(shape_folder(shape))
+    if config.why_generic:
+        log.warning("What is timed is a dense Llama with the sizes of %s, since %s", shape, config.why_generic)
     ops = choose_ops(backend, device, dtype)
     if device.type == "cuda":
         check_room(shape, empty_decoder(config, ops, torch.device("meta"), dtype), device)

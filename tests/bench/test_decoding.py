@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from tiny import ScriptedDrafter, save_drafter
+from tiny import ScriptedDrafter, save_drafter, save_target
 from tiny_hybrid import FULL, LINEAR, save_hybrid
 
 from specdec import Engine, SamplingParams
@@ -46,6 +46,14 @@ def test_the_shipped_shape_is_the_4b_model():
     assert (sum(config.recurrent), config.attention_layers, config.recurrent[3]) == (24, 8, False)
     assert sum(weight.numel() for weight in decoder.layers.parameters()) == pytest.approx(3.57e9, rel=0.01)
     drafter_config("qwen3.5-4b").check_fits(config)
+
+
+def test_a_generic_shape_says_what_is_timed(tmp_path, monkeypatch):
+    warnings = []
+    monkeypatch.setattr("specdec.bench.shapes.log.warning", lambda line, *values: warnings.append(line % values))
+    for family in ("llama", "mixtral"):
+        random_target(str(save_target(tmp_path / family, family)), CPU, torch.float32)
+    assert len(warnings) == 1 and "a dense Llama" in warnings[0] and "'mixtral'" in warnings[0]
 
 
 def test_forcing_draws_each_length_evenly_and_skips_no_work(shape):

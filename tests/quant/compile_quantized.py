@@ -8,7 +8,7 @@ from ops.compiling import compile_for, report
 
 from specdec.bench.quantized import input_formats, producers
 from specdec.ops.attention import kernel as attention
-from specdec.ops.formats import FP8, Quantized
+from specdec.ops.formats import FP8, TILE, Quantized
 from specdec.ops.table import load_ops
 
 CPU, OPS, COMPILED = torch.device("cpu"), load_ops("triton"), []
@@ -22,6 +22,7 @@ GEMMS = {
     90: [
         (16, "fp8", "fp8", r"wgmma\.mma_async\S*e4m3\.e4m3"),
         (128, "fp8", "fp8", r"wgmma\.mma_async\S*e4m3\.e4m3"),
+        (1000, "fp8", "tiled", r"wgmma\.mma_async\S*e4m3\.e4m3"),
         (16, "bf16", "nvfp4", FROM_REGISTERS),
     ],
     100: [(16, "fp8", "fp8", r"tcgen05\.mma\S*f8f6f4"), (16, "nvfp4", "nvfp4", r"tcgen05\.mma\S*mxf4nvf4")],
@@ -37,8 +38,9 @@ def look_for(instruction, case):
 def empty(rows, depth, format):
     if format == "bf16":
         return torch.empty(rows, depth, dtype=torch.bfloat16)
-    if format == "fp8":
-        return Quantized(torch.empty(rows, depth, dtype=FP8), torch.empty(rows), None, torch.bfloat16)
+    if format in ("fp8", "tiled"):
+        tiles = torch.empty(rows, depth // TILE) if format == "tiled" else None
+        return Quantized(torch.empty(rows, depth, dtype=FP8), torch.empty(rows), None, torch.bfloat16, tiles)
     codes, blocks = torch.empty(rows, depth // 2, dtype=torch.uint8), torch.empty(rows, depth // 16, dtype=FP8)
     return Quantized(codes, torch.empty(rows), blocks, torch.bfloat16)
 
