@@ -147,8 +147,9 @@ def check_replaceable(folder: Path, overwrite: bool) -> None:
 def measure(job: Job, exported: Checkpoint, original: Checkpoint, source: Path, layout: str) -> dict[str, Any]:
     encoded = list(job.encode(unseen_samples(job, source)))
     require(encoded, "None of the prompts to measure on could be read: see the lines above.")
+    # Other engines verify the drafter's chain alone.
+    engine = replace(job.engine_for([sample for sample, _ in encoded]), draft="chain", tree_nodes=None, lookup=False)
     # With the engine's own batch size, the timed runs are those that acceptance needs anyway.
-    engine = job.engine_for([sample for sample, _ in encoded])
     batch = min(engine.max_batch, len(encoded))
     settings = replace(job.settings.evaluate, batch_sizes=[batch], timed_prompts=len(encoded), transformers=False)
 

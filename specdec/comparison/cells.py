@@ -34,7 +34,7 @@ from specdec.targets.frontend import EncodedPrompt
 log = logging.getLogger(__name__)
 
 PLAIN_FOLDER = "plain-decoding"
-DRAFTERS_ENGINE_KEYS = ("draft", "tree_nodes", "drafter_format", "drafter_head_format")
+DRAFTERS_ENGINE_KEYS = ("draft", "tree_nodes", "lookup", "drafter_format", "drafter_head_format")
 
 
 class DataSet:

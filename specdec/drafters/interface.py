@@ -23,7 +23,7 @@ class DraftInput:
     tokens: Tensor  # [slots, L] every slot's sequence, valid up to and with its anchor
     temperature: Tensor  # [R]
     seeds: Tensor  # [R]
-    hinted: bool = False  # whether a hint's guesses may be verified in place of the proposal
+    hinted: bool = False  # whether guesses that the engine looks up may be verified in place of the proposal
     tree_nodes: int = 0  # the size of the tree that this step verifies, with the anchor; 0 for a chain
 
 

@@ -1,9 +1,8 @@
 """Prompt lookup: what followed the newest tokens the last time that they came."""
 
-import torch
-
 from specdec.drafters.interface import Drafter, DraftInput, Proposal
 from specdec.errors import require
+from specdec.ops.look_back.reference import latest_match
 
 
 class NgramDrafter(Drafter):
@@ -18,18 +17,9 @@ class NgramDrafter(Drafter):
         self.block_size, self.longest, self.shortest = block_size, longest, shortest
 
     def propose(self, request: DraftInput) -> Proposal | None:
-        tokens, anchor_at = request.tokens[request.batch.slots], request.batch.starts[:, None]  # [R, L], [R, 1]
-        at = torch.arange(tokens.shape[1], device=tokens.device)
-        matching, lengths = at < anchor_at, torch.zeros_like(tokens)  # of the match that ends at each index
-        for back in range(self.longest):
-            wanted = tokens.gather(1, (anchor_at - back).clamp(min=0))
-            matching = matching & (at >= back) & (tokens.roll(back, dims=1) == wanted)
-            lengths += matching
-        found = lengths >= self.shortest
+        sequences, starts = request.tokens[request.batch.slots], request.batch.starts
+        chain, matched = latest_match(sequences, starts, self.block_size - 1, self.shortest, self.longest)
         # Without a match a CPU takes the cheaper plain step. A graph cannot, and repeats the anchor.
-        if tokens.device.type == "cpu" and not found.any():
+        if chain.is_cpu and (matched < self.shortest).all():
             return None
-        best = (found * (lengths * len(at) + at)).argmax(dim=1, keepdim=True)
-        end = torch.where(found.any(dim=1, keepdim=True), best, anchor_at - 1)
-        # What follows the match may run into the anchor. Then the text is periodic, and goes on so.
-        return Proposal(tokens.gather(1, end + 1 + at[: self.block_size - 1] % (anchor_at - end)))
+        return Proposal(chain)

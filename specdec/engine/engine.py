@@ -15,7 +15,7 @@ from specdec.drafters.methods import read_checkpoint
 from specdec.drafters.trainable import Method
 from specdec.engine.automatic import Automatic
 from specdec.engine.drafts import CHAIN, NO_DRAFT, Draft
-from specdec.engine.hints import Hinted
+from specdec.engine.hints import Hints
 from specdec.engine.launchers import GraphLauncher, Launcher, Readback
 from specdec.engine.output import Output
 from specdec.engine.pairing import doubtful_first, naming_prompt, paired
@@ -52,8 +52,10 @@ class Engine:
         self._shares_prefixes = settings.prefix_cache and drafter.shares_prefixes and has_room
         self._scheduler = Scheduler(self._layout, self._layout.window, settings.prefill_tokens, drafter.cell_lookahead)
         self._drafts = drafts = settings.drafts(target.config, drafter)
+        # An engine without a drafter is some drafter's baseline, or records features, and only shares its settings.
+        lookup = settings.lookup and not isinstance(drafter, NoDrafter)
         self._runner = Runner(
-            target, drafter, self._layout, pauses=len(drafts) > 1, needs_trees=settings.draft == "tree"
+            target, drafter, self._layout, pauses=len(drafts) > 1, needs_trees=settings.draft == "tree", lookup=lookup
         )
         formats = settings.drafter_format, settings.drafter_head_format
         if formats != ("bf16", "bf16") and not isinstance(drafter, NoDrafter):
@@ -268,14 +270,14 @@ class Engine:
         if hinted and runner.hints is None:
             room = self._layout.window - 1
             require(room, "This engine has no drafter, and so no room for a hint's guesses: give it hint_tokens=15.")
-            runner.hints = Hinted(runner.checked, runner.state, self._hint_tokens or room)
+            runner.hints = Hints(runner.state, self._hint_tokens or room)
         return Mode(penalize=params.penalizes, truncate=params.truncates, logprobs=logprobs is not None, hinted=hinted)
 
     def _fixed_draft(self, mode: Mode) -> Draft | None:
         """None leaves it to the automatic choice."""
         if isinstance(self._runner.drafter, NoDrafter) and not mode.hinted:
             return NO_DRAFT
-        if mode.hinted and self._drafts == [CHAIN]:
+        if (mode.hinted or self._runner.lookups) and self._drafts == [CHAIN]:
             return self._hinted_chain
         return None if self._automatic else self._drafts[0]
 

@@ -11,7 +11,7 @@ from specdec.cache.recurrent import HybridCache, SavedStates
 from specdec.drafters.interface import Drafter, DraftInput
 from specdec.engine.drafts import CHAIN, NO_DRAFT, Draft
 from specdec.engine.guards import Checked, isolated
-from specdec.engine.hints import Hinted
+from specdec.engine.hints import Hints, Source, own_tokens, with_lookups
 from specdec.engine.request import Request
 from specdec.engine.scheduler import Chunk
 from specdec.engine.state import SlotState
@@ -82,7 +82,7 @@ class Backlog:
 
 class Runner:
     def __init__(
-        self, target: Target, drafter: Drafter, layout: CacheLayout, *, pauses: bool, needs_trees: bool
+        self, target: Target, drafter: Drafter, layout: CacheLayout, *, pauses: bool, needs_trees: bool, lookup: bool
     ) -> None:
         """With `pauses`, steps of NO_DRAFT leave the drafter out, and go into a backlog for it."""
         own = exact_target(target) if layout.exact else target
@@ -102,7 +102,8 @@ class Runner:
         self.drafter = isolated(drafter, self.state)
         self.backlog = Backlog(self.state, self.drafter, target.config.shape.hidden) if pauses else None
         self.checked, self.growth = Checked(self.drafter, type(drafter).__name__, needs_trees), Growth()
-        self.hints: Hinted | None = None  # from the first request that has one
+        self.hints: Hints | None = None  # from the first request that has one
+        self.lookups = [own_tokens(self.ops)] if lookup else []
 
     def check_drafter_is_ours(self) -> None:
         """A second `attach` replaces the state that our requests, and our graphs, rely on."""
@@ -133,14 +134,18 @@ class Runner:
         return Step(result, batch.width - 1, None if path is None else path.summary)
 
     def propose(self, slots: Tensor, mode: Mode, draft: Draft) -> tuple[Window, Tree | None, Tensor | None]:
-        """The window to verify. If that is a tree, also its shape and the drafter's chain."""
+        """The window to verify. If that is a tree, also its shape and the chain that it stands for."""
         state, nodes = self.state, draft.nodes
         block = state.window(slots, 1 if draft == NO_DRAFT else self.drafter.block_size)
         if block.batch.width == 1:
             return block, None, None
         by_row = block.batch, block.anchors, state.tokens, block.temperature, block.seeds
-        source = self.hints if self.hints and mode.hinted else self.checked
-        if (proposal := source.propose(DraftInput(*by_row, hinted=source is self.hints, tree_nodes=nodes))) is None:
+        sources: list[Source] = [self.hints, *self.lookups] if self.hints and mode.hinted else self.lookups
+        request = DraftInput(*by_row, hinted=bool(sources), tree_nodes=nodes)
+        proposal = self.checked.propose(request)
+        if sources:
+            proposal = with_lookups(proposal, request, sources)
+        if proposal is None:
             return state.window(slots, 1), None, None
         if proposal.is_chain:
             return state.window(slots, 1 + proposal.tokens.shape[1], proposal.tokens), None, None

@@ -41,13 +41,15 @@ class EngineSettings:
     prefix_cache: bool = True  # skip the start of a prompt that an earlier one had, if the drafter `shares_prefixes`
     saved_states: int = 16  # the most recurrent states that the prefix cache keeps of a hybrid target
     exact: bool | None = None  # the same logits to the bit, with any draft and batch; by default off
+    lookup: bool = False  # beside the drafter, draft from what came earlier in the prompt and the output
 
     def __post_init__(self) -> None:
         for name in ("max_batch", "max_len", "cache_tokens", "page_size", "prefill_tokens", "saved_states"):
             value = getattr(self, name)
             optional = value is None and name in ("max_len", "cache_tokens")
             require(optional or (isinstance(value, int) and value > 0), f"{name} is {value!r}: give 1 or more.")
-        require(isinstance(self.prefix_cache, bool), f"prefix_cache is {self.prefix_cache!r}: give true or false.")
+        for name in ("prefix_cache", "lookup"):
+            require(isinstance(value := getattr(self, name), bool), f"{name} is {value!r}: give true or false.")
         size = self.page_size
         require(size >= 16 and size & (size - 1) == 0, f"page_size is {size}: give a power of two, 16 or more.")
         require_choice("recurrent_cache", self.recurrent_cache, tuple(RECURRENT_CACHES))
@@ -67,6 +69,9 @@ class EngineSettings:
     def check_drafter(self, drafter: object) -> None:
         """For an engine that a user asks for. One that is only a drafter's baseline shares its settings."""
         require(drafter is not None or self.draft != "tree", "A tree needs a drafter: give one, or set draft to chain.")
+        require(
+            drafter is not None or not self.lookup, "lookup needs a drafter: for a lookup alone, use the n-gram one."
+        )
 
     def taking_hints(self, target: TargetConfig, drafter: Drafter | None) -> "EngineSettings":
         """With room for hints even if there is no drafter, unless that room would be taken from requests."""
@@ -98,7 +103,7 @@ class EngineSettings:
         return None
 
     def hinted_chain(self, target: TargetConfig, drafter: Drafter) -> Draft:
-        """The draft in place of a chain once there are hints. A tree of the same width holds guesses of both kinds."""
+        """The draft in place of a chain once guesses are looked up. A tree of the same width holds both kinds."""
         fits = self.draft == "chain" and not self.why_no_trees(target) and drafter.block_size <= MAX_NODES
         return tree_of(drafter.block_size) if fits else CHAIN
 

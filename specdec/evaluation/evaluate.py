@@ -160,6 +160,7 @@ def evaluate(
         "exact": exact,
         "block_size": block_size,
         "draft": engine.draft,
+        "lookup": engine.lookup,
         "drafts_per_step": fmean(count for i in counted for count in outputs[i].step_drafts),
         "device": describe_device(target.device),
         "dtype": str(target.dtype).removeprefix("torch."),

@@ -80,8 +80,8 @@ def drafting_settings(job: Job, path: str | Path | None) -> dict[str, Any]:
 
 
 def measured_settings(engine: EngineSettings) -> dict[str, Any]:
-    """Without those of the prefix cache, which no stored figure depends on, and without `exact` if it is off."""
-    left_out = ["prefix_cache", "saved_states", *([] if engine.exact else ["exact"])]
+    """Without those of the prefix cache, which no stored figure depends on, and without the switches that are off."""
+    left_out = ["prefix_cache", "saved_states", *(key for key in ("exact", "lookup") if not getattr(engine, key))]
     return {key: value for key, value in asdict(engine).items() if key not in left_out}
 
 

@@ -47,6 +47,7 @@ class Ops:
     kl: Callable[..., tuple[Tensor, Tensor]]
     linear: Callable[..., Tensor]
     local_conv: Callable[..., Tensor]
+    look_back: Callable[..., tuple[Tensor, Tensor]]
     lookup: Callable[..., tuple[Tensor, Tensor]]
     mix_experts: Callable[..., Tensor]
     pick: Callable[..., Tensor]

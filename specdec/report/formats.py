@@ -92,6 +92,7 @@ class Evaluation(Measured):
     dtype: str
     block_size: int
     draft: str = "chain"
+    lookup: bool = False
     drafts_per_step: float | None = None
     acceptance_by_position: list[float]
     acceptance_length_with_loops: float

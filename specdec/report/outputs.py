@@ -33,7 +33,8 @@ def pack_outputs(
             except SpecdecError as error:
                 notices.append(f"{name} shows token ids, for want of a tokenizer (target.path= gives one). {error}")
         outputs = [pack(response, tokens, prompts) | pictured.get(id(response), {}) for response in shown[name]]
-        run = {"name": name, "block": result.block_size, "tree": result.draft == "tree", "total": len(result.outputs)}
+        has_trees = result.draft == "tree" or result.lookup
+        run = {"name": name, "block": result.block_size, "tree": has_trees, "total": len(result.outputs)}
         packed.append(run | {"outputs": outputs})
     return {"runs": packed, "tokens": list(tokens), "prompts": list(prompts), "images": images.urls}, notices
 

@@ -55,7 +55,7 @@ def regenerate(
     if drafter is None:
         engine = BulkEngine(target, recorder, settings)
     else:  # the automatic choice would hand the recorder some features late, and a large batch has no time for trees
-        chain = replace(settings, draft="chain", tree_nodes=None)
+        chain = replace(settings, draft="chain", tree_nodes=None, lookup=False)
         engine = BulkEngine(target, drafter if recorder is None else DraftingRecorder(drafter, recorder), chain)
     stride = max(engine.burst, drafter.block_size if drafter else 1)  # the most that an output grows by at once
     running: dict[int, tuple[Sample, list[int], Response | None]] = {}

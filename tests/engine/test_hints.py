@@ -1,4 +1,4 @@
-"""Whatever a hint holds, the output is plain decoding's."""
+"""Whatever is looked up, in a hint or in a request's own tokens, the output is plain decoding's."""
 
 from functools import cache
 from random import Random
@@ -18,6 +18,7 @@ from specdec.targets.target import load_target
 SIZES = {"max_batch": 4, "max_len": 64, "page_size": 16, "prefill_tokens": 16, "overlap": True}
 PROMPTS = [Random(n).choices(range(256), k=n) for n in (3, 1, 30, 2, 9, 4, 5)]
 PARAMS = [SamplingParams(36, temperature=n % 2 * 2, top_p=0.9, seed=n, ignore_eos=True) for n in range(7)]
+LOOPING = SamplingParams(30, frequency_penalty=-2, ignore_eos=True)  # soon says one token over and over
 
 
 @pytest.fixture(scope="module")
@@ -122,6 +123,75 @@ def test_commands_keep_room_for_hints_only_where_no_request_loses_it(models):
 
     assert (room("dense"), room("dense", cache_tokens=64), room("hybrid")) == (15, 0, 0)
     assert room("hybrid", hint_tokens=7) == 7
+
+
+def check_lookup(model, drafter, **settings):
+    """A loop comes in long steps, in a batch in which other requests still gain from their hints."""
+    (loop,) = build(model, "none").generate(PROMPTS[2:3], LOOPING)
+    engine = build(model, drafter, lookup=True, **settings)
+    prompts, params = [PROMPTS[2], *PROMPTS], [LOOPING, *PARAMS]
+    outputs = engine.generate(prompts, params, hints=[None, *hints_for(model.answers)])
+    assert tokens(outputs) == tokens([loop, *model.answers])
+    steps = [len(output.step_lengths) for output in outputs]
+    assert steps[0] <= 12 and max(steps[1:3]) <= 9, steps
+    (alone,) = engine.generate(PROMPTS[2:3], LOOPING)  # with no hint in the batch
+    assert alone.token_ids == loop.token_ids and max(alone.step_lengths) >= 7
+    return engine, alone
+
+
+@pytest.mark.parametrize(
+    ("target", "settings"),
+    [
+        ("dense", {}),
+        ("dense", {"draft": "tree", "tree_nodes": 24, "hint_tokens": 5}),
+        ("hybrid", {"draft": "tree"}),
+        ("hybrid", {"recurrent_cache": "snapshots"}),
+    ],
+    ids=str,
+)
+def test_the_lookup_rescues_a_loop(models, target, settings):
+    _, alone = check_lookup(models(target), "dflash", **settings)
+    assert (max(alone.step_lengths) > 8) == ("draft" in settings)  # only a larger tree reaches past the block
+
+
+def test_the_lookup_is_off_by_default_and_in_a_baseline(models):
+    for drafter, settings in (("dflash", {}), ("none", {"lookup": True, "hint_tokens": 7})):
+        (output,) = build(models("dense"), drafter, **settings).generate(PROMPTS[2:3], LOOPING)
+        assert set(output.step_lengths) == {1}
+    with pytest.raises(SpecdecError, match="lookup needs a drafter"):
+        Engine.from_pretrained(models("dense").target.config.folder, lookup=True)
+    with pytest.raises(SpecdecError, match="lookup is 'yes'"):
+        EngineSettings(lookup="yes")
+
+
+@pytest.mark.parametrize("source", ["hint", "own tokens"])
+def test_the_automatic_choice_learns_from_trees_what_the_chain_would_look_up(models, monkeypatch, source):
+    """By the drafter's own chain, which keeps nothing here, it would give up drafting."""
+    monkeypatch.setattr(Chooser, "choose", lambda _, batch_size, drafts, *rest: drafts[-1])
+    model, is_hint = models("dense"), source == "hint"
+    engine = build(model, "dflash", draft="auto", tree_nodes=16, lookup=not is_hint)
+    params, hint = (PARAMS[0], model.answers[0].token_ids) if is_hint else (LOOPING, None)
+    engine.generate(PROMPTS[:1], params, hints=[hint])
+    (chooser,) = engine._automatic.choosers.values()
+    assert chooser.acceptance.value > 2.5
+
+
+def test_the_lookup_under_the_automatic_choice(models, monkeypatch):
+    random = Random(0)
+    monkeypatch.setattr(Chooser, "choose", lambda _, batch_size, drafts, *rest: random.choice(drafts))
+    monkeypatch.setattr(Chooser, "has_baselines", False)
+    model = models("hybrid")
+    engines = build(model, "none"), build(model, "dflash", draft="auto", tree_nodes=16, lookup=True)
+    plain, drafted = (engine.generate(PROMPTS[:4], [*PARAMS[:2], LOOPING, LOOPING]) for engine in engines)
+    assert tokens(drafted) == tokens(plain) and max(drafted[2].step_lengths) >= 8
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("settings", [{}, {"draft": "tree", "tree_nodes": 24}], ids=str)
+@pytest.mark.parametrize("target", ["dense", "hybrid"])
+def test_the_lookup_inside_a_graph(models, target, settings):
+    engine, _ = check_lookup(models(target, "cuda"), "dflash", graphs=True, **settings)
+    assert engine.uses_graphs
 
 
 @pytest.mark.gpu

@@ -151,6 +151,7 @@ def churn(build, model, drafter, device, **settings):
         ("dense", "eagle3", {"overlap": True}),
         ("dense", "eagle3", {"draft": "auto", "tree_nodes": 8}),
         ("dense", "model", {}),
+        ("dense", "model", {"lookup": True}),
         ("generic", None, {"overlap": True}),
         ("hybrid", "dflash2", {"overlap": True}),
         ("hybrid", None, {"recurrent_cache": "snapshots"}),

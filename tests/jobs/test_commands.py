@@ -14,7 +14,7 @@ from tiny_vision import save_image_target, write_pdf
 from specdec import Engine, SamplingParams, cli
 from specdec.commands.quantize import QuantizeSettings
 from specdec.comparison.settings import CompareSettings
-from specdec.engine.hints import Hinted
+from specdec.engine.hints import Hints
 from specdec.jobs.settings import Settings
 from specdec.tracking import wandb_mode
 
@@ -190,7 +190,7 @@ def test_pdfs_to_a_drafter_and_parsed_pages(specdec):
 def test_generate_drafts_from_the_text_layer_unless_told_not_to(specdec, monkeypatch):
     write_pdf("a.pdf", ["one\ntwo", b""])
     parser, seen = f"target.path={save_image_target('parser')}", []
-    monkeypatch.setattr(Hinted, "admit", lambda own, _, requests: seen.extend(len(r.hint) for r in requests))
+    monkeypatch.setattr(Hints, "admit", lambda own, _, requests: seen.extend(len(r.hint) for r in requests))
     for key in ("hints=true", "hints=false"):
         assert specdec("generate", parser, "data.path=a.pdf", "drafter=none", "overwrite=true", key)[0] == 0
         assert seen == [7, 0]

@@ -133,6 +133,17 @@ def test_a_run_names_its_drafter_and_wandb_gets_no_template(grid, compare, monke
     assert runs[0][2]["compare"]["data"] == ["a"] and "Secret" not in str(runs[0][2])
 
 
+def test_the_lookup_is_a_row_of_its_own_against_the_same_plain_decoding(grid, compare):
+    drafter = grid[0] / "dflash2/drafter"
+    entries = f"compare.drafters=[{drafter}, {drafter} label=Both engine.lookup=true]"
+    assert compare(entries, "compare.data=[a.jsonl]", "sampling.frequency_penalty=-2", "sampling.max_tokens=16")[0] == 0
+    alone, both = (json.loads(Path(f"out/{name}/a-t0/eval.json").read_text()) for name in ("dflash2", "Both"))
+    assert (alone["lookup"], both["lookup"]) == (False, True) and both["lossless"]
+    assert "lookup" not in alone["settings"]["engine"]  # or what was stored before the key would be measured again
+    assert float(table()[1]["difference"]) > 0.5 and len(list(Path("out/plain-decoding").iterdir())) == 1
+    assert "chain, with lookup" in Path("out/report.html").read_text()
+
+
 def test_shared_features_train_what_a_run_of_its_own_would(compare):
     small = ["drafter.target_layer_ids=[1]", "data.max_train=2"]
     entries = f"compare.drafters=[dflash label=small {' '.join(small)}, eagle3 label=all]"

@@ -179,7 +179,7 @@ def test_the_card_has_the_full_heads_acceptance_on_unseen_prompts(command):
     quick = ["train.steps=40", "train.learning_rate=1e-2", "drafter.layers=1", "drafter.selector_rank=8"]
     assert command("train", *quick, "drafter.block_size=4", "drafter.target_layer_ids=[0,1]")[0] == 0
     replace(DFlashCheckpoint.read("out"), vocabulary=[270]).save(Path("out/drafter"))  # so that the figures differ
-    status, stdout, _ = command("export")
+    status, stdout, _ = command("export", "engine.draft=tree", "engine.lookup=true")  # which other engines lack
     measured = json.loads(Path("out/export/dflash/export.json").read_text())["measured"]
     assert status == 0 and command("evaluate", "drafter.full_head=true")[0] == 0
     full = json.loads(Path("out/eval.json").read_text())["acceptance_length"]

@@ -79,6 +79,7 @@ def call_every_op(dtype, has_fp8, hidden=2560, vocabulary=248320, k=16):
     ops.cutoff(logits, floats, ints, floats, floats)
     ops.join_features([(x, x.float()), (x, None)])
     ops.local_conv(x, x[:2], x.new_empty(16, 2, hidden // 16), 16)
+    ops.look_back(window, ints, ints, 63)
     ops.lookup(window.int(), window.int(), window, ints, ints, 31)
     ops.pick(logits, floats, ints, ints, floats)
     ops.rope_write(q, kv, kv, torch.empty(16, 64), norm, None, 1e-6, kv, kv, ints)
