@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from copy import copy
 from functools import lru_cache
-from itertools import islice
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -62,15 +62,18 @@ class Idefics3Tower(VisionTower):
         """Each request's uint8 tiles [n, 3, S, S] to its image tokens' embeddings [n * tokens per tile, H]."""
         on_device = [tile for part in tiles for tile in upload(part, self.mean.device, torch.uint8)]
         white = [_is_white(tile) for part in tiles for tile in part.numpy()]  # as most pages have in their margins
-        if any(white) and self.white_tile is None:
-            self.white_tile = self.read([on_device[white.index(True)]])[0].clone()
-        printed = iter(self.read([tile for tile, is_white in zip(on_device, white) if not is_white]))
-        embeddings = (self.white_tile if is_white else next(printed) for is_white in white)
-        return [torch.cat(list(islice(embeddings, len(part)))) for part in tiles]
+        embeddings = self.read([tile for tile, is_white in zip(on_device, white) if not is_white])
+        for at in np.flatnonzero(white).tolist():
+            if self.white_tile is None:
+                self.white_tile = self.read([on_device[at]])[0].clone()
+            embeddings.insert(at, self.white_tile)
+        bounds = accumulate(map(len, tiles), initial=0)
+        return [torch.cat(embeddings[start:end]) for start, end in pairwise(bounds)]
 
     def read(self, tiles: list[Tensor]) -> list[Tensor]:
         """Tiles [3, S, S] on the device to their embeddings [tokens per tile, H]."""
-        size, embeddings = EXACT_TILES if self.fills_passes else TILES_AT_ONCE[self.mean.device.type], []
+        size = EXACT_TILES if self.fills_passes else TILES_AT_ONCE[self.mean.device.type]
+        embeddings: list[Tensor] = []
         for first in range(0, len(tiles), size):
             part = tiles[first : first + size]
             filling = [torch.zeros_like(part[0])] * (size - len(part)) if self.fills_passes else []
