@@ -9,7 +9,6 @@ out: .  # the server writes nothing here
 device: auto  # auto, cpu, cuda or cuda:N
 
 engine:
-  max_batch: ${by_device:8,32}
   max_len: null  # prompt and output together; null: 4096, or 8192 with images, or the target's limit if lower
   draft: auto  # auto takes whichever draft is fastest; chain or tree fixes the choice
 
