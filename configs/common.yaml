@@ -31,7 +31,7 @@ regenerate:
   drafter_steps: 1000  # of that training
 
 train:
-  responses: regenerate  # regenerate trains on the target's own answers, and given on those in the data
+  responses: regenerate  # to train on: the target's own, those given in the data, or as served in a record's rows
   keep_loops: false  # also train on responses that loop, as far as they were decoded
   steps: ${by_device:500,600}  # optimizer steps
   seconds: null  # train for this long in place of `steps`; compiling, validation and checkpoints do not count

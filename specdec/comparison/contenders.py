@@ -167,7 +167,7 @@ class Trainings:
         pool.loaded = self.common.target(pool.training_dtype)
         examples = gather_examples(pool, self.responses, layers, checkpoints=None)
         numbers = {sample.id: number for number, sample in pool.own_samples.items()}
-        answered = self.responses.values() if pool.settings.train.keep_loops else ()
+        answered = [*self.responses.values(), *pool.served.values()] if pool.settings.train.keep_loops else ()
         loops = {response.id for response in answered if response.finish_reason == "loop"}
         # Each drafter adds variants of the compiled functions, and past its limit torch would run them uncompiled.
         most_variants = torch._dynamo.config.recompile_limit * len(needed)

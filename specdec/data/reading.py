@@ -14,7 +14,7 @@ from specdec.data.chats import in_parts
 from specdec.data.columns import Columns
 from specdec.data.documents import DOCUMENT_SUFFIXES, read_documents
 from specdec.data.prompt_files import DECOMPRESS, PROMPT_SUFFIXES, Rows, format_of, read_rows
-from specdec.data.rows import reject_newer_record
+from specdec.data.rows import RECORD_FIELD, reject_newer_record
 from specdec.data.samples import Sample, TextSample, extras_of, file_digest, group_of
 from specdec.data.unused_fields import UnusedFields
 from specdec.errors import SpecdecError, require
@@ -110,7 +110,8 @@ def _sample(row: object, name: str, where: str, folder: Path, columns: Columns, 
     except SpecdecError as error:
         response, fault = None, f"{where}: {error}"
     identity, extras = columns.id_of(content, prompt), extras_of(prompt.tools, prompt.variables)
-    return TextSample(identity, name, group_of(bare), json.dumps(turns), json.dumps(response), fault, extras)
+    served = json.dumps(row.get("response_ids") if isinstance(row, dict) and RECORD_FIELD in row else None)
+    return TextSample(identity, name, group_of(bare), json.dumps(turns), json.dumps(response), fault, extras, served)
 
 
 def files_at(path: Path) -> dict[str, Path]:

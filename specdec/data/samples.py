@@ -44,6 +44,10 @@ class Sample(ABC):
         """The answer that the data gives, if any. One that is malformed or ambiguous raises only here, when wanted."""
         return None
 
+    def served(self) -> list[int] | None:
+        """The tokens that were sent in reply, if it comes from a server's record."""
+        return None
+
 
 @dataclass(frozen=True)
 class TextSample(Sample):
@@ -51,6 +55,7 @@ class TextSample(Sample):
     response_json: str = "null"  # in neither the id nor the group
     response_fault: str | None = None
     extras_json: str = NO_EXTRAS
+    served_json: str = "null"
 
     @classmethod
     def from_prompt(cls, prompt: str | list[Any], name: str, extras_json: str = NO_EXTRAS) -> Self:
@@ -63,6 +68,9 @@ class TextSample(Sample):
         if self.response_fault is not None:
             raise SpecdecError(self.response_fault)
         return json.loads(self.response_json)
+
+    def served(self) -> list[int] | None:
+        return json.loads(self.served_json)
 
 
 def extras_of(tools: list[dict[str, Any]], variables: dict[str, Any]) -> str:

@@ -32,6 +32,7 @@ SECONDS_PER_LAYER = 50e-6  # a decode step's kernels take this long however litt
 TRAINING_BYTES, CHECKPOINT_BYTES = 16, 12
 BYTES_PER_LOGIT = {"cross_entropy": 10, "divergence": 60}  # that a loss moves through memory
 NEW_TOKENS = 10  # a text of n tokens has about this many times the root of n different ones (Heaps' law)
+USUAL_SHARE_OF_PAGE_BOUND = 1 / 3  # a page is bounded by about 6,000 tokens, and a manual's has about 1,750
 BYTES_PER_STORED_TOKEN = 12  # of responses.jsonl: its id and its text
 
 
@@ -52,6 +53,8 @@ def state_budget(job: TrainingJob, responses: Mapping[str, Response], trainings:
     """Of regenerating for `job`, and then of the `trainings`, which share their features. It is one rank's."""
     if not job.ranks.is_main or not job.own_samples:
         return
+    for each in trainings or [job]:
+        warn_of_unused_prompts(each)
     work, weights = workload_of(job, responses), count_target_weights(job)
     about = "at most" if work.is_bound else "about"
     answering = f"{work.prompts:,} prompts of about {rough(work.prompt_tokens)} tokens, and {about} "
@@ -78,23 +81,39 @@ def state_budget(job: TrainingJob, responses: Mapping[str, Response], trainings:
     if times:
         durations = " and ".join(words.format(duration(seconds)) for words, seconds in times.items())
         log.info("Time: %s, compiling and evaluation aside.", durations)
-    if sum(memory.values()) > sum(free_memory(job).values()) + (0 if job.loaded is None else memory["the target"]):
+    spare = (1 - USUAL_SHARE_OF_PAGE_BOUND) * memory.get("features (at most)", 0) if job.has_pages else 0
+    loaded = 0 if job.loaded is None else memory["the target"]
+    if sum(memory.values()) - spare > sum(free_memory(job).values()) + loaded:
         log.warning("That may not fit in memory: try train.fp8_features=true, train.features=online or data.max_train.")
     if sum(disk.values()) > free_disk and not job.settings.train.features_dir:
         log.warning("That may not fit on the disk: try another out=, train.features=online or data.max_train.")
 
 
+def warn_of_unused_prompts(job: TrainingJob) -> None:
+    if (used := len(job.split[0])) < job.offered:
+        is_capped = used == job.settings.data.max_train
+        remedy = "data.max_train=null lifts that limit" if is_capped else "a mix without weights takes them all"
+        log.warning(
+            "Only %d of %d %s are for training: %s.", used, job.offered, "pages" if job.has_pages else "prompts", remedy
+        )
+
+
 def workload_of(job: TrainingJob, responses: Mapping[str, Response]) -> Workload:
     samples = list(job.own_samples.values())
-    answered = [sample for sample in samples if sample.id in responses]
-    is_bound = len(answered) < min(len(samples), PROMPTS_MEASURED)
-    lengths = [len(responses[sample.id].token_ids) for sample in spread(answered)]
+    served, asked = ([sample for sample in samples if (sample.id in job.served) == wanted] for wanted in (True, False))
+    answered = [sample for sample in asked if sample.id in responses]
+    is_bound = len(answered) < min(len(asked), PROMPTS_MEASURED)
     if job.has_pages:
         prompt_tokens = float(job.page_tokens)
     else:
         prompt_tokens = fmean(job.lengths.longest([sample]) for sample in spread(samples))
-    response_tokens = job.params.max_tokens if is_bound else fmean(lengths)
-    return Workload(len(samples), len(samples) - len(answered), prompt_tokens, response_tokens, is_bound)
+    each_asked = job.params.max_tokens if is_bound else mean_length(answered, responses)
+    response_tokens = (len(asked) * each_asked + len(served) * mean_length(served, job.served)) / len(samples)
+    return Workload(len(samples), len(asked) - len(answered), prompt_tokens, response_tokens, is_bound)
+
+
+def mean_length(samples: list[Sample], responses: Mapping[str, Response]) -> float:
+    return fmean([len(responses[sample.id].token_ids) for sample in spread(samples)] or [0])
 
 
 def spread(samples: list[Sample]) -> list[Sample]:
@@ -128,10 +147,11 @@ def regeneration_seconds(job: TrainingJob, work: Workload, weights: int) -> floa
     config, size = job.frontend.config, job.training_dtype.itemsize
     flops, bandwidth = device_rates(job.device, job.training_dtype)
     batch = min(work.unanswered, job.settings.regenerate.max_batch)
-    cached = (work.prompt_tokens + work.response_tokens / 2) * config.layers * config.shape.cached_per_token
+    written = min(work.response_tokens, job.params.max_tokens)  # served responses may be longer
+    cached = (work.prompt_tokens + written / 2) * config.layers * config.shape.cached_per_token
     per_token = 2 * (weights - count_idle_weights(config)) / flops
     step = batch * per_token + (weights + batch * cached) * size / bandwidth + config.layers * SECONDS_PER_LAYER
-    return work.unanswered * (work.prompt_tokens * per_token + work.response_tokens / batch * step)
+    return work.unanswered * (work.prompt_tokens * per_token + written / batch * step)
 
 
 def training_cost(job: TrainingJob, work: Workload, weights: int, target_weights: int) -> tuple[float, float]:

@@ -1,10 +1,13 @@
 """The stage that gets responses and their features."""
 
 import logging
+from collections import ChainMap
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import torch
 
@@ -103,11 +106,8 @@ def answer_prompts(
             release_memory(job.device)
         return made
 
-    own, count, path = (
-        list(job.own_samples.values()),
-        job.settings.regenerate.draft_after,
-        job.settings.regenerate.drafter,
-    )
+    own = [sample for sample in job.own_samples.values() if sample.id not in job.served]
+    count, path = job.settings.regenerate.draft_after, job.settings.regenerate.drafter
     if count and any(map(is_decoded, own[count:])):
         recorded = layers_to_record(job, layers)
         first = run(own[:count], recorded, replayed)
@@ -123,9 +123,12 @@ def answer_prompts(
 
     file = response_file(job) if ranks.count > 1 else file
     found = [tallies.get(sample.id) or tally(file[sample.id]) for sample in job.parts[0] if sample.id in file]
-    tokens, loops = sum(length for length, _ in found), sum(looped for _, looped in found)
+    served = [tally(job.served[sample.id]) for sample in job.parts[0] if sample.id in job.served]
     fate = "kept" if train.keep_loops else "left out"
-    log.info("%s: %d responses, %d tokens, %d loops %s", file.path, len(found), tokens, loops, fate)
+    for source, counts in ((file.path, found), ("As served", served)):
+        if counts:
+            tokens, loops = map(sum, zip(*counts))
+            log.info("%s: %d responses, %d tokens, %d loops %s", source, len(counts), tokens, loops, fate)
     return file, examples
 
 
@@ -153,8 +156,8 @@ def gather_examples(
     elif job.settings.train.features == "memory":
         examples = recorded_examples(job, source, layers, checkpoints)
     else:
-        responses = answer_prompts(job, source)[0]
-        examples = prefilled_examples(job, responses, layers, job.engine_for(job.parts[0]))
+        stores: list[Any] = [job.served, answer_prompts(job, source)[0]]  # ChainMap's types ask for writable ones
+        examples = prefilled_examples(job, ChainMap(*stores), layers, reading_engine(job))
     found = job.ranks.sum(torch.tensor(len(examples.sizes)))
     require(found, "No response has two tokens and no loop: check the prompts and sampling.max_tokens.")
     return examples
@@ -166,24 +169,39 @@ def recorded_examples(
     """The features that decoding leaves. A resumed run decodes what its first attempt did, to get the same bits."""
     first = checkpoints.run["first_decoded"] if checkpoints else None
     first = len(file) if first is None else first
-    if replayed := set(list(file)[first:]):
+    # On a GPU the early drafter comes out differently each time, so most responses would stray and be read anyway.
+    can_repeat = job.device.type != "cuda" or not job.settings.regenerate.draft_after
+    if replayed := set(list(file)[first:] if can_repeat else ()):
         log.info("Decoding %d responses again, for the very features that training began with", len(replayed))
     by_id = answer_prompts(job, file, layers, replayed)[1]
     if checkpoints and job.ranks.is_main:
         checkpoints.note(first_decoded=first)
     numbered = ((number, by_id[sample.id]) for number, sample in job.own_samples.items() if sample.id in by_id)
-    return HeldExamples(numbered, job.frontend.config.vocab_size, job.device)
+    read = all_examples(online_examples(job, job.served, layers, reading_engine(job))) if job.served else ()
+    return HeldExamples(chain(numbered, read), job.frontend.config.vocab_size, job.device)
 
 
-def prefilled_examples(
+def reading_engine(job: TrainingJob) -> EngineSettings:
+    """With room for the responses that were served, which sampling.max_tokens does not bound."""
+    engine = job.engine_for(job.parts[0])
+    return replace(engine, max_len=max(engine.max_len or 0, job.served.longest))
+
+
+def online_examples(
     job: TrainingJob, responses: Mapping[str, Response], layers: Sequence[int], engine: EngineSettings
-) -> Examples:
+) -> OnlineExamples:
     train = job.settings.train
     answered = {n: s for n, s in job.own_samples.items() if s.id in responses}
     samples = {n: s for n, s in answered.items() if is_trainable(responses[s.id], train.keep_loops)}
     tokens = train.tokens if train.features == "online" else engine.prefill_tokens
     reader = FeatureReader(job.target(job.training_dtype), engine, layers, tokens, train.fp8_features)
-    online = OnlineExamples(reader, samples, responses, job.encode)
+    return OnlineExamples(reader, samples, responses, job.encode)
+
+
+def prefilled_examples(
+    job: TrainingJob, responses: Mapping[str, Response], layers: Sequence[int], engine: EngineSettings
+) -> Examples:
+    train, online = job.settings.train, online_examples(job, responses, layers, engine)
     if train.features == "disk":
         root = Path(train.features_dir).expanduser() if train.features_dir else job.out / "features"
         return CachedExamples(online, root, target_identity(job), job.ranks)

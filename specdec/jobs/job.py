@@ -159,6 +159,7 @@ class Job:
         training = of_documents(training, data.train_documents)
         if data.skip_bad_rows and self.settings.train.responses == "given":
             training = with_responses(training)
+        self.offered = len(training)  # before data.max_train and a mix's weights leave some out
         if not data.mix:
             return balanced(training)[: data.max_train], held
         return mixed(balanced(training), self.by_source, self.weights, data.max_train), held

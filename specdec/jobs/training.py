@@ -1,13 +1,14 @@
 """The stage that makes a drafter."""
 
 import logging
+import math
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
 
-from specdec.data.samples import digest
+from specdec.data.samples import Sample, digest
 from specdec.drafters.checkpoint import drafter_folder
 from specdec.drafters.code import code_fingerprint
 from specdec.errors import SpecdecError, require
@@ -17,12 +18,13 @@ from specdec.jobs.training_job import TrainingJob
 from specdec.jobs.validation import Validation
 from specdec.storage.files import first_difference, replacing_folder, require_room
 from specdec.tracking import Tracker, tracking
+from specdec.training.batches import batch_tokens
 from specdec.training.checkpoints import Checkpoints
 from specdec.training.examples import Examples
 from specdec.training.loop import Figures, Loop
 from specdec.training.objective import new_objective
 from specdec.training.ranks import launched_with
-from specdec.training.settings import PLAIN_OBJECTIVE
+from specdec.training.settings import PLAIN_OBJECTIVE, TrainSettings
 from specdec.training.trainer import Trainer
 from specdec.training.zero import zero_config
 
@@ -47,7 +49,6 @@ class Plan:
 def training_settings(job: TrainingJob) -> dict[str, Any]:
     """All that the trained weights depend on."""
     settings, samples = job.settings, job.parts[0]
-    given = settings.train.responses == "given"
     start = drafter_folder(settings.drafter.path) if settings.drafter.path else None  # it may be trained again
     train = {k: v for k, v in asdict(settings.train).items() if k not in INCIDENTAL + INCIDENTAL_GIVEN_THE_REST}
     code = {"drafter.code": settings.drafter.code, "train.loss": ":" in settings.train.loss and settings.train.loss}
@@ -57,8 +58,15 @@ def training_settings(job: TrainingJob) -> dict[str, Any]:
         "start_fingerprint": start and model_fingerprint(start, start),
         "train": train | {"batches_per_step": job.ranks.count * settings.train.accumulation},
         "code_fingerprint": [code_fingerprint(name, key) for key, name in code.items() if name],
-        "data_fingerprint": digest([digest([s.id, s.response()]) if given else s.id for s in samples]),
+        "data_fingerprint": digest([content_fingerprint(job, sample) for sample in samples]),
     }
+
+
+def content_fingerprint(job: TrainingJob, sample: Sample) -> str:
+    """Of its prompt, and of its response if that comes with the data."""
+    if job.settings.train.responses == "given":
+        return digest([sample.id, sample.response()])
+    return digest([sample.id, job.served[sample.id].token_ids]) if sample.id in job.served else sample.id
 
 
 def check_training(job: TrainingJob) -> None:
@@ -110,6 +118,7 @@ def train_drafter(job: TrainingJob, plan: Plan, tracker: Tracker, examples: Exam
     log.info("Training with %s", " ".join(f"train.{key}={getattr(settings.train, key)}" for key in PLAIN_OBJECTIVE))
     validation = Validation(job) if job.parts[1] and ranks.is_main else None
     examples = examples or gather_examples(job, plan.responses, settings.train.layers_to_read(job.method), checkpoints)
+    warn_of_few_steps(settings.train, examples)
 
     torch.manual_seed(settings.seed)
     target = job.target(job.training_dtype)
@@ -137,6 +146,14 @@ def train_drafter(job: TrainingJob, plan: Plan, tracker: Tracker, examples: Exam
         checkpoints.finish()
         log.info("Saved the drafter in %s", job.out / "drafter")
     ranks.wait()
+
+
+def warn_of_few_steps(train: TrainSettings, examples: Examples) -> None:
+    sizes = examples.sizes.values()
+    per_step = train.accumulation * batch_tokens(train.tokens, sizes) if sizes else 1
+    if train.seconds is None and train.steps < (needed := math.ceil(sum(sizes) / per_step)):
+        message = "%d steps do not get through the responses even once: raise train.steps to %d or more."
+        log.warning(message, train.steps, needed)
 
 
 def effort_of(loop: Loop, examples: Examples) -> dict[str, Any]:

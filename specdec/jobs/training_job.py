@@ -4,6 +4,7 @@ import os
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from specdec.data.samples import Sample, digest
@@ -25,6 +26,7 @@ from specdec.storage.files import read_json
 from specdec.storage.hub import fingerprint
 from specdec.targets.frontend import Frontend
 from specdec.training.ranks import join_ranks
+from specdec.training.served import ServedResponses
 from specdec.training.settings import PLAIN_OBJECTIVE
 
 
@@ -42,6 +44,10 @@ class TrainingJob(Job):
         self.settings = with_defaults(self, self.device.type == "cuda")
         is_answered = self.self_prompts is None or settings.train.responses != "given"
         require(is_answered, "The prompts that the target writes come with no responses: unset train.responses.")
+        takes_served = settings.train.responses == "served"
+        self.served = ServedResponses(chain(*self.given.values()) if takes_served else (), self.lengths)
+        fault = "train.responses=served needs a server's record, and the data has none: give one, or unset that key."
+        require(self.served or not takes_served, fault)
 
     def write_prompts(self, prompts: SelfPrompts) -> None:
         """The other ranks then find the file complete."""

@@ -1,6 +1,6 @@
 """Packs examples end to end, and draws anchors among their responses. Every batch has the same shapes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count, islice
@@ -89,14 +89,18 @@ def training_batches(
     numbers = sorted(number for number in examples.sizes if number % lane.count == lane.index)
     if not numbers:
         return None
-    sizes = [examples.sizes[number] for number in numbers]
-    tokens = -(-max(min(tokens, sum(sizes)), *sizes) // TOKEN_MULTIPLE) * TOKEN_MULTIPLE
+    tokens = batch_tokens(tokens, [examples.sizes[number] for number in numbers])
     pad_to = tokens if device.type == "cuda" else 0  # compiled kernels want one shape
     draws = draw(examples, numbers, tokens, anchors, np.random.default_rng([seed, lane.index]))
     return (
         examples.batch(chosen, partial(pack, picks=picks, block_size=block_size, device=device, pad_to=pad_to))
         for chosen, picks in islice(draws, skip, None)
     )
+
+
+def batch_tokens(wanted: int, sizes: Collection[int]) -> int:
+    """A batch has room for the longest example, and needs none for more than all of them."""
+    return -(-max(min(wanted, sum(sizes)), *sizes) // TOKEN_MULTIPLE) * TOKEN_MULTIPLE
 
 
 def draw(

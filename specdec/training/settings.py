@@ -54,7 +54,7 @@ class TrainSettings:
         require_positive(
             "train", self, "seconds", "decay_gamma", "accumulation", "validate_every", "validation_prompts"
         )
-        require_choice("train.responses", self.responses, ("regenerate", "given"))
+        require_choice("train.responses", self.responses, ("regenerate", "given", "served"))
         if ":" in self.loss:
             divergence(self.loss)
         else:
