@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -51,17 +52,48 @@ def placed(pairs: Iterable[tuple[Key, Example]], device: torch.device) -> dict[K
     on_gpu = device.type == "cuda"
     reserve = GPU_RESERVE * torch.cuda.get_device_properties(device).total_memory if on_gpu else HOST_RESERVE_BYTES
     examples: dict[Key, Example] = {}
-    for group in in_groups(pairs, reserve / GROUPS_PER_RESERVE):
-        arriving = sum(example.features.nbytes for example in group.values() if example.features.device != device)
-        home = device if on_gpu and free_bytes(device) > reserve + arriving else CPU
-        require(
-            home != CPU or free_bytes(CPU) > HOST_RESERVE_BYTES + (reserve / GROUPS_PER_RESERVE if on_gpu else 0),
-            "Features fill the memory: use train.features=disk or online, train.fp8_features=true, or less data.",
-        )
-        for example in group.values():
-            example.features = example.features.to(home)
-        examples |= group
+    with Mover() as mover:
+        for group in in_groups(pairs, reserve / GROUPS_PER_RESERVE):
+            mover.finish()
+            arriving = sum(example.features.nbytes for example in group.values() if example.features.device != device)
+            home = device if on_gpu and free_bytes(device) > reserve + arriving else CPU
+            require(
+                home != CPU or free_bytes(CPU) > HOST_RESERVE_BYTES + (reserve / GROUPS_PER_RESERVE if on_gpu else 0),
+                "Features fill the memory: use train.features=disk or online, train.fp8_features=true, or less data.",
+            )
+            mover.start([example for example in group.values() if example.features.device != home], home)
+            examples |= group
+        mover.finish()
     return examples
+
+
+class Mover(ThreadPoolExecutor):
+    """Moves a group's features into one block, since many small ones would leave gaps that count as free memory.
+
+    The first write to the host's memory takes several times as long as a copy, above all in a virtual machine. So a
+    thread makes it, while the GPU decodes the next group.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(max_workers=1)
+        self.leaving: tuple[list[Example], Future[Tensor]] | None = None
+
+    def start(self, examples: list[Example], home: torch.device) -> None:
+        size = sum(example.features.nbytes for example in examples)
+        if examples and home == CPU:
+            self.leaving = examples, self.submit(torch.zeros, size, dtype=torch.uint8, device=CPU)
+        elif examples:
+            move_into(torch.empty(size, dtype=torch.uint8, device=home), examples)
+
+    def finish(self) -> None:
+        if self.leaving is not None:
+            (examples, block), self.leaving = self.leaving, None
+            move_into(block.result(), examples)
+
+
+def move_into(block: Tensor, examples: list[Example]) -> None:
+    for example, part in zip(examples, block.split([example.features.nbytes for example in examples]), strict=True):
+        example.features = part.view(example.features.dtype).view_as(example.features).copy_(example.features)
 
 
 def in_groups(pairs: Iterable[tuple[Key, Example]], least_bytes: float) -> Iterator[dict[Key, Example]]:

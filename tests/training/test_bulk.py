@@ -56,6 +56,18 @@ def test_a_large_batch_stores_the_same_responses_and_says_its_rate(specdec, smal
     assert f"{sum(len(row['token_ids']) for row in large.values()):,} response tokens in " in printed
 
 
+@pytest.mark.parametrize("fp8", [False, True])
+def test_features_that_are_moved_share_a_block_and_keep_their_values(fp8):
+    made = [Example.create([1], [2] * n, torch.randn(n, 3, 16, dtype=torch.bfloat16), fp8) for n in (5, 2, 9)]
+    before = [example.features for example in made]
+    with examples.Mover() as mover:
+        mover.start(made, examples.CPU)
+        mover.finish()
+    assert len({example.features.untyped_storage().data_ptr() for example in made}) == 1
+    for example, features in zip(made, before, strict=True):
+        assert example.features.dtype == features.dtype and torch.equal(example.features.float(), features.float())
+
+
 @pytest.mark.gpu
 def test_features_on_the_host_give_the_same_batches(monkeypatch):
     device = torch.device("cuda", 0)
