@@ -57,7 +57,6 @@ def regenerate(
     else:  # the automatic choice would hand the recorder some features late, and a large batch has no time for trees
         chain = replace(settings, draft="chain", tree_nodes=None, lookup=False)
         engine = BulkEngine(target, drafter if recorder is None else DraftingRecorder(drafter, recorder), chain)
-    stride = max(engine.burst, drafter.block_size if drafter else 1)  # the most that an output grows by at once
     running: dict[int, tuple[Sample, list[int], Response | None]] = {}
 
     def requests() -> Iterator[tuple[EncodedPrompt, SamplingParams]]:
@@ -77,7 +76,8 @@ def regenerate(
                 if output.finish_reason == "abort":  # a loop comes once more, when its cache may be another's
                     continue
                 if output.finish_reason is None:
-                    is_due = len(output.token_ids) % TOKENS_BETWEEN_LOOP_CHECKS < stride
+                    grown = output.step_lengths[-1] if output.step_lengths else 1
+                    is_due = len(output.token_ids) % TOKENS_BETWEEN_LOOP_CHECKS < grown
                     if not (is_due and is_loop(output.token_ids, running[index][0].is_page)):
                         continue
                     engine.abort(output)
