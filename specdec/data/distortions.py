@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable
+from functools import cache
 from random import Random
 
 import numpy as np
@@ -12,6 +13,7 @@ MOST_SKEW = 1.5  # degrees
 MOST_SHIFT = 0.015  # as a share of the page
 COLOUR_SCANS, BILEVEL_SCANS = 0.25, 0.15  # their shares; the others are grey
 BILEVEL_THRESHOLD = 0.78  # of the way from ink to paper. It is past the middle, or thin strokes would vanish.
+NOISE_STARTS = 2**20
 FLAT = 24  # a row or column whose grey levels differ by less is blank
 
 
@@ -21,7 +23,8 @@ def scan(page: Image.Image, random: Random) -> Image.Image:
     is_bilevel, mode = draw < BILEVEL_SCANS, "RGB" if draw > 1 - COLOUR_SCANS else "L"
     edge = SCAN_EDGES[1] if is_bilevel else round(random.uniform(*SCAN_EDGES))
     shift = random.uniform(-MOST_SHIFT, MOST_SHIFT), random.uniform(-MOST_SHIFT, MOST_SHIFT)
-    sheet = page.convert(mode) if mode != page.mode else page.copy()
+    # Most pages are grey, and one channel takes a third of the time.
+    sheet = page.convert("RGB" if mode == "RGB" and _has_colour(page) else "L")
     sheet.thumbnail((edge, edge))
     sheet = sheet.rotate(
         random.uniform(-MOST_SKEW, MOST_SKEW),
@@ -31,15 +34,16 @@ def scan(page: Image.Image, random: Random) -> Image.Image:
     ).filter(ImageFilter.GaussianBlur(random.uniform(0.3, 0.8)))
 
     lightness = np.atleast_3d(np.asarray(sheet, dtype=np.float32)) / 255  # [H, W, channels]
-    noise = np.random.default_rng(random.getrandbits(64)).standard_normal((sheet.height, sheet.width, 1), np.float32)
-    lightness += noise * random.uniform(0.01, 0.04)
+    noise = _noise()[random.getrandbits(64) % NOISE_STARTS :][: sheet.height * sheet.width]
+    lightness += noise.reshape(sheet.height, sheet.width, 1) * random.uniform(0.01, 0.04)
     if is_bilevel:
         return Image.fromarray(lightness[..., 0] > BILEVEL_THRESHOLD).convert("RGB")
     ink, paper = random.uniform(0, 50), random.uniform(220, 255)
-    tint = 1 - random.uniform(0, 0.05) * np.arange(lightness.shape[2], dtype=np.float32)  # old paper lacks blue
-    shade = np.linspace(random.uniform(0.88, 1), random.uniform(0.88, 1), sheet.width, dtype=np.float32)[:, None]
-    levels = (ink + lightness * ((paper - ink) * tint * shade)).clip(0, 255).astype(np.uint8)
-    scanned = Image.frombytes(mode, sheet.size, levels.tobytes())
+    tint = 1 - random.uniform(0, 0.05) * np.arange(len(mode), dtype=np.float32)  # old paper lacks blue
+    shade = np.linspace(random.uniform(0.88, 1), random.uniform(0.88, 1), sheet.width, dtype=np.float32)
+    planes = np.broadcast_to(lightness, (sheet.height, sheet.width, len(mode))).transpose(2, 0, 1)
+    levels = (ink + plane * ((paper - ink) * own * shade) for plane, own in zip(planes, tint, strict=True))
+    scanned = Image.merge(mode, [Image.fromarray(plane.clip(0, 255).astype(np.uint8)) for plane in levels])
     scanned.save(file := io.BytesIO(), "JPEG", quality=round(random.uniform(35, 85)))
     return Image.open(file).convert("RGB")
 
@@ -70,6 +74,17 @@ def scale(page: Image.Image, random: Random) -> Image.Image:
 
 
 DISTORTIONS: dict[str, Callable[[Image.Image, Random], Image.Image]] = {"scan": scan, "crop": crop, "scale": scale}
+
+
+@cache
+def _noise() -> np.ndarray:
+    """Each scan takes a stretch of it from a start of its own, since drawing it takes longer than using it."""
+    return np.random.default_rng(0).standard_normal(NOISE_STARTS + SCAN_EDGES[1] ** 2, np.float32)
+
+
+def _has_colour(page: Image.Image) -> bool:
+    first, *others = (np.asarray(plane) for plane in page.split())
+    return not all(np.array_equal(first, other) for other in others)
 
 
 def _extent(inked: np.ndarray) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from specdec.data.documents import PageSample
 from specdec.data.samples import Sample, digest
 
 # Stored responses are found by a variant's id. Raise this when a distortion changes, and they are made again.
-VERSION = 1
+VERSION = 2
 EVALUATED_COPY = 0  # training counts its copies from 1
 
 

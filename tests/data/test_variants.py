@@ -50,6 +50,13 @@ def test_any_picture_can_be_varied(size):
             assert varied.mode == "RGB" and min(varied.size) >= 1
 
 
+def test_a_colour_scan_keeps_the_pages_colours():
+    page = lined_page()
+    ImageDraw.Draw(page).rectangle((0, 0, 199, 100), "red")
+    red, green, _ = scan(page, Random(2)).getpixel((100, 50))
+    assert red > green + 100
+
+
 def test_variants_are_stable_and_stay_with_their_document(tmp_path):
     write_pdf(tmp_path / "a.pdf", [f"page {n}" for n in range(20)])
     pages = read_samples(tmp_path)
