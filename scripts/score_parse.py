@@ -23,7 +23,7 @@ def rows_of(path: Path) -> list[dict]:
 
 def is_low(text: str, page: ParsedPage) -> bool:
     with suppress(SpecdecError):  # malformed DocTags give no words
-        return word_f1(count_words(plain_text(text)), count_words(page.text_layer)) < LOW_F1
+        return word_f1(plain_text(text), page.text_layer) < LOW_F1
     return True
 
 

@@ -164,6 +164,7 @@ def log_summary(job: ParseJob, writer: Writer, pages_a_second: float | None) -> 
         f"{sources['text_layer']} from the text layer, {sources['doubtful']} doubtful and "
         f"{sources['incomplete']} incomplete."
     )
+    line += f" Blank: {sources['blank']}." if sources["blank"] else ""
     line += f" Documents skipped: {job.skipped}." if job.skipped else ""
     line += f" {pages_a_second:.3g} pages a second." if pages_a_second else " No page had to be parsed anew."
     log.log(logging.WARNING if job.skipped or sources["parsed"] < sources.total() else logging.INFO, "%s", line)

@@ -15,8 +15,11 @@ from specdec.errors import SpecdecError
 from specdec.parsing.doctags import GRID, is_doctags, read_doctags
 from specdec.parsing.documents import size_of
 from specdec.parsing.pages import ParsedPage
+from specdec.parsing.words import UNSPACED
 
 FULL_LINE = 0.8  # of a long line's length; a shorter one ends its paragraph
+LIST_ITEM = re.compile(r"\d{1,2}[.)] |[\u2022\u25e6\u25cf]")
+UNSPACED_BREAK = re.compile(r"(?<=[{0}])\n(?=[{0}])".format(UNSPACED + "\u3001-\u301f\uff01-\uff1f"))  # or its marks
 MARKDOWN_SYNTAX = re.compile(r"[\\`*_<\[$]|^[#>~]|&(?=#?\w+;)")
 
 Pages = Sequence[tuple[PageSample, ParsedPage]]
@@ -27,7 +30,7 @@ def as_markdown(pages: Pages) -> str:
     for sample, page in pages:
         if note := page.note():
             blocks.append(f"<!-- specdec: page {sample.page} {note} -->")
-        if page.source == "text_layer":
+        if page.is_text_layer:
             blocks += [MARKDOWN_SYNTAX.sub(r"\\\g<0>", paragraph) for paragraph in paragraphs(page.text)]
         elif is_doctags(page.text):
             blocks.append(read_doctags(page.text).export_to_markdown(include_picture_classification=False))
@@ -60,18 +63,18 @@ def paragraphs(text_layer: str) -> Iterator[str]:
     lines = [line.strip() for line in text_layer.splitlines() if line.strip()]
     lengths, start = sorted(map(len, lines)), 0
     for end, line in enumerate(lines, 1):
-        if end == len(lines) or len(line) < FULL_LINE * lengths[len(lines) * 3 // 4]:
-            yield " ".join(lines[start:end])
+        if end == len(lines) or len(line) < FULL_LINE * lengths[len(lines) * 3 // 4] or LIST_ITEM.match(lines[end]):
+            yield UNSPACED_BREAK.sub("", "\n".join(lines[start:end])).replace("\n", " ")
             start = end
 
 
 def page_document(page: ParsedPage) -> DoclingDocument:
     """Text that has no coordinates gets those of the whole page."""
-    if page.source != "text_layer" and is_doctags(page.text):
+    if not page.is_text_layer and is_doctags(page.text):
         return read_doctags(page.text)
     document = DoclingDocument(name=page.name)
     document.add_page(1, Size(width=GRID, height=GRID))
-    for text in filter(None, paragraphs(page.text) if page.source == "text_layer" else [page.text.strip()]):
+    for text in filter(None, paragraphs(page.text) if page.is_text_layer else [page.text.strip()]):
         place = ProvenanceItem(page_no=1, bbox=BoundingBox(l=0, t=0, r=GRID, b=GRID), charspan=(0, len(text)))
         document.add_text(DocItemLabel.TEXT, text, prov=place)
     return document

@@ -11,7 +11,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from specdec.parsing.words import FEWEST_TO_COMPARE, MARKUP, WORD
+from specdec.parsing.words import FEWEST_TO_COMPARE, MARKUP, WORD, folded
 
 REPEATS = 4  # of a sentence, or of an element in one place
 PHRASE_LETTERS = 40
@@ -34,7 +34,7 @@ def loop_start(text: str, on_page: Counter[str]) -> int | None:
 def repeated_phrase(text: str, on_page: Counter[str]) -> int | None:
     """Words outside tables that come more often than the text layer has them or, on a scan, back to back."""
     found = list(WORD.finditer(NOT_PROSE.sub(lambda match: " " * len(match[0]), text)))
-    words = tuple(match[0].casefold() for match in found)
+    words = tuple(folded(match[0]) for match in found)
     letters_before = list(accumulate(map(len, words), initial=0))
     has_text_layer = on_page.total() >= FEWEST_TO_COMPARE
     places: dict[tuple[str, ...], list[int]] = defaultdict(list)

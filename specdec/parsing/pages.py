@@ -1,6 +1,5 @@
 """The attempts at a page, what is wrong with each, and which text the page gets in the end."""
 
-from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypedDict
@@ -17,6 +16,7 @@ FAULTS = {
     "length": "the parser ran out of tokens",
     "malformed": "the parser's DocTags were malformed",
     "mismatch": "the parser's words differed from the text layer",
+    "invented": "the parser wrote more than is printed",
 }
 
 
@@ -34,10 +34,14 @@ class ParsedPage:
 
     id: str  # the sample's
     name: str
-    source: str  # of `text`: parsed, retried, doubtful, text_layer or incomplete
+    source: str  # of `text`: parsed, retried, doubtful, text_layer, blank or incomplete
     text: str
     text_layer: str
     attempts: list[Attempt]  # none if the page could not be shown to the parser
+
+    @property
+    def is_text_layer(self) -> bool:
+        return self.source in ("text_layer", "blank")
 
     def note(self) -> str | None:
         """What a reader of the document should know of the page."""
@@ -49,6 +53,7 @@ class ParsedPage:
         return {
             "doubtful": "is doubtful: two attempts agree with each other, but not with the text layer",
             "text_layer": f"is from the text layer, since {fault}",
+            "blank": "is blank or nearly so, and what the parser made up for it is left out",
             "incomplete": f"is incomplete, since {fault} and there is no text layer",
         }[self.source]
 
@@ -58,9 +63,14 @@ class Attempts:
 
     def __init__(self, text_layer: str, min_f1: float) -> None:
         self.text_layer, self.on_page, self.min_f1 = text_layer, count_words(text_layer), min_f1
+        self.room: int | None = None  # for characters, on a page that is nearly blank
         self.made: list[Attempt] = []
-        self.mismatched: list[tuple[str, Counter[str]]] = []  # their texts and words
+        self.mismatched: list[tuple[str, str]] = []  # their texts, with and without markup
         self.trusted: tuple[str, str] | None = None  # the source and the text
+
+    @property
+    def can_compare(self) -> bool:
+        return self.on_page.total() >= FEWEST_TO_COMPARE
 
     def loops(self, text: str) -> bool:
         return loop_start(text, self.on_page) is not None
@@ -68,10 +78,12 @@ class Attempts:
     def add(self, view: str, text: str, tokens: int, fault: str | None) -> None:
         """`fault` is what decoding showed: a loop, or the end of the tokens."""
         try:
-            words = count_words(plain_text(text))
+            words = plain_text(text)
         except SpecdecError:
-            words, fault = Counter(), fault or "malformed"
-        f1 = word_f1(words, self.on_page) if self.on_page.total() >= FEWEST_TO_COMPARE else None
+            words, fault = "", fault or "malformed"
+        f1 = word_f1(words, self.text_layer) if self.can_compare else None
+        if self.room is not None and len("".join(words.split())) > self.room:
+            fault, self.trusted = "invented", ("blank", self.text_layer)
         if fault is None and f1 is not None and f1 < self.min_f1:
             fault = "mismatch"
             # Text layers can be wrong too. Two attempts that read the same have not made it up.

@@ -4,6 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from PIL.Image import Image
@@ -16,7 +17,7 @@ from specdec.errors import SpecdecError, require
 from specdec.parsing.doctags import on_whole_page
 from specdec.parsing.documents import text_layer_of
 from specdec.parsing.pages import FIRST_VIEW, Attempts, ParsedPage
-from specdec.parsing.views import RETRIES, WHOLE_PAGE, Region
+from specdec.parsing.views import RETRIES, WHOLE_PAGE, Region, room_if_nearly_blank
 from specdec.sampling.params import SamplingParams
 from specdec.targets.frontend import EncodedPrompt
 
@@ -169,13 +170,22 @@ class Parser:
 
 def check_page(sample: PageSample, attempts: Attempts | None, reading: Reading, min_f1: float) -> tuple[Attempts, bool]:
     """Whether the reading has ended or loops. The attempts then come back with it as their last."""
-    attempts = attempts or Attempts(text_layer_of(sample), min_f1)
+    attempts = attempts or no_attempts(sample, min_f1)
     loops = any(attempts.loops(text) for _, text in reading.texts)
     if has_ended := loops or all(reading.finish_reasons):
         text = "\n\n".join(on_whole_page(text, region) for region, text in reading.texts)
         fault = "loop" if loops else "length" if "length" in reading.finish_reasons else None
         attempts.add(reading.view, text, reading.tokens, fault)
     return attempts, has_ended
+
+
+def no_attempts(sample: PageSample, min_f1: float) -> Attempts:
+    """Given a blank page, a parser may write an article, and no text layer would tell."""
+    attempts = Attempts(text_layer_of(sample), min_f1)
+    if not attempts.can_compare:
+        with suppress(SpecdecError):  # the file has gone since the parser saw it
+            attempts.room = room_if_nearly_blank(sample.image())
+    return attempts
 
 
 def with_gaps(

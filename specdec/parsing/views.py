@@ -1,4 +1,4 @@
-"""Other ways to show a page to a parser that has failed on it."""
+"""Other ways to show a page to a parser that has failed on it, and how much is printed on it."""
 
 import re
 from collections.abc import Callable
@@ -10,6 +10,9 @@ from PIL import Image, ImageOps
 INK = 200  # darker than this is print
 MARGIN = 0.02  # of the longest edge, left around the print
 SMALLER = 0.75  # a Letter page then has about the 144 dpi at which Docling renders it
+# An edge is a pixel that differs from the one to its left. At 2,048 pixels, a letter of 10 points has about 100.
+FEWEST_EDGES_PER_CHARACTER = 10
+NEARLY_BLANK_EDGES = 4000
 
 Box = tuple[int, int, int, int]  # left, top, right and bottom, in pixels
 Region = tuple[float, float, float, float]  # the same, as shares of the page's width and height
@@ -42,6 +45,12 @@ def halved(page: Image.Image) -> list[View]:
 
 
 RETRIES: dict[str, Callable[[Image.Image], list[View]]] = {"rescaled": rescaled, "cropped": cropped, "halved": halved}
+
+
+def room_if_nearly_blank(page: Image.Image) -> int | None:
+    """The most characters that its print could be."""
+    edges = int(np.count_nonzero(np.diff(np.asarray(page.convert("L")))))
+    return edges // FEWEST_EDGES_PER_CHARACTER if edges < NEARLY_BLANK_EDGES else None
 
 
 def ink_of(page: Image.Image) -> np.ndarray:

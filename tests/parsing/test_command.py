@@ -10,11 +10,14 @@ from pathlib import Path
 
 import pytest
 from docling_core.types.doc.document import DoclingDocument
-from PIL import Image
+from PIL import Image, ImageDraw
 from tiny_vision import save_image_target, write_pdf
 
 from specdec import cli
 from specdec.commands import parse as parse_command
+from specdec.parsing import views
+from specdec.parsing.formats import paragraphs
+from specdec.parsing.views import NEARLY_BLANK_EDGES
 
 PROSE = "Maintainers sign every release\nwith their own key, and then\na daemon checks the signature\n"
 PROSE += "before anything else happens\non our machines."
@@ -97,6 +100,7 @@ def run(target, tmp_path, monkeypatch, capsys):
 def engine(monkeypatch):
     scripted = ScriptedEngine()
     monkeypatch.setattr(parse_command, "generation_engine", scripted.for_job)
+    monkeypatch.setattr(views, "NEARLY_BLANK_EDGES", 0)  # scripts say more than their pages do
     return scripted
 
 
@@ -171,6 +175,28 @@ def test_a_scan_keeps_what_came_before_its_loop(run, engine):
     assert "0 doubtful and 1 incomplete" in run("data.path=scan.png", "retries=[cropped]")[1]
     mark = "<!-- specdec: page 1 is incomplete, since the parser looped and there is no text layer -->"
     assert files() == {"scan.md": f"{mark}\n\nIt begins well. {SENTENCE.strip()}\n"}
+
+
+def test_what_is_made_up_for_a_blank_page_is_left_out(run, engine, monkeypatch):
+    monkeypatch.setattr(views, "NEARLY_BLANK_EDGES", NEARLY_BLANK_EDGES)
+    write_pdf("in/a.pdf", [b"", "*7", "Index"])
+    faint = Image.new("L", (400, 300), 120)
+    ImageDraw.Draw(faint).text((5, 5), PROSE * 2, 110)
+    faint.save("in/b.png")
+    engine.replies = {"": [doctags(OTHER), doctags(PROSE)], "*7": [LOOP]}
+    assert "0 from the text layer, 0 doubtful and 0 incomplete. Blank: 2." in run("in")[1]
+    mark = "<!-- specdec: page {} is blank or nearly so, and what the parser made up for it is left out -->\n\n"
+    assert files()["a.md"] == mark.format(1) + mark.format(2) + "\\*7\n\nIndex\n" and len(engine.asked) == 4
+    assert files()["b.md"].split() == PROSE.split()
+
+
+def test_a_text_layer_gets_no_spaces_in_japanese_and_keeps_its_list():
+    assert list(paragraphs("利用者は毎\n月の料金、\n税を払う。\n規約")) == ["利用者は毎月の料金、税を払う。規約"]
+    assert list(paragraphs("Do these\nthings so\n1. Sign it\n2. Send it")) == [
+        "Do these things so",
+        "1. Sign it",
+        "2. Send it",
+    ]
 
 
 def test_json_has_the_documents_page_numbers_and_points(run, engine):

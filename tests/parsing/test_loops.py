@@ -75,6 +75,21 @@ def test_the_text_layer_says_how_often_a_sentence_is_on_the_page():
 
 
 def test_word_f1_leaves_out_markup_case_and_order():
-    assert word_f1(count_words(element(r"Final \alpha word")), count_words("word, ﬁnal")) == 1
-    assert word_f1(count_words("a a b c"), count_words("a d")) == pytest.approx(2 * 0.25 * 0.5 / 0.75)
-    assert word_f1(Counter(), Counter()) == 0
+    assert word_f1(element(r"Final \alpha word"), "word, ﬁnal") == 1
+    assert word_f1("a a b c", "a d") == pytest.approx(2 * 0.25 * 0.5 / 0.75)
+    assert word_f1("\ufe97\ufed8\ufeae\ufbfe\ufeae", "\u0631\u064a\u0631\u0642\u062a") == 1  # as parsed, and backwards
+    assert word_f1("", "") == 0
+
+
+def test_chinese_and_japanese_are_compared_by_pairs_of_characters():
+    assert word_f1("\u2f47本語の文\n書は ＰＤＦ です・・・・・・", "日本語の文書はPDFです") == 1
+    assert word_f1("ここではそのことについてはなしています", "いまはそこにいてのってしまとなはです") < 0.3
+    assert word_f1("软件包必须首先上传", "软件包必需首先上传") == pytest.approx(7 / 9)
+
+
+def test_wide_letters_are_found_in_the_text_layer():
+    page = (
+        "Ｔｈｅ ｐａｃｋａｇｅ ｍｕｓｔ ｂｅ ｕｐｌｏａｄｅｄ ｔｏ ｔｈｅ ｕｎｓｔａｂｌｅ ａｒｃｈｉｖｅ ｆｉｒｓｔ．"
+        * 6
+    )
+    assert loop_start(page, count_words(page)) is None
