@@ -31,6 +31,7 @@ from specdec.training.zero import zero_config
 log = logging.getLogger(__name__)
 
 TRAINING_OUTPUTS = ("responses.jsonl", "metrics.jsonl", "checkpoints/", "drafter/")
+MOST_ANCHORS_PER_PAGE = 3500  # five times what the document recipe draws
 # These keys change where and when the work is done, and the weights by rounding at most.
 INCIDENTAL = ("log_every", "checkpoint_seconds", "features", "features_dir", "activation_checkpointing")
 INCIDENTAL_GIVEN_THE_REST = ("accumulation", "validate_every", "validation_prompts")  # see the lanes and the data
@@ -97,10 +98,23 @@ def plan_training(job: TrainingJob, responses: Responses | None = None) -> Plan 
             raise SpecdecError(f"{folder} was trained with {difference}: choose another out=, or overwrite=true.")
         log.info("%s is trained already, with these settings", folder)
         return None
+    warn_of_few_pages(job)
     earlier = Provenance.read(drafter_folder(settings.drafter.path)) if settings.drafter.path else None
     groups = sorted({sample.group for sample in job.split[0]}.union(earlier.groups if earlier else ()))
     checkpoints = Checkpoints(job.out / "checkpoints", made_with, settings.overwrite)
     return Plan(Provenance(made_with, groups), open_responses(job) if responses is None else responses, checkpoints)
+
+
+def warn_of_few_pages(job: TrainingJob) -> None:
+    """A recipe is sized for thousands, and most people first try it on what they have at hand."""
+    train, pages = job.settings.train, len(job.parts[0])
+    most = max(1, pages * MOST_ANCHORS_PER_PAGE // (train.anchors * train.accumulation * job.ranks.count))
+    if job.has_pages and train.seconds is None and train.steps > most:
+        head = ", with drafter.full_head=false" if job.settings.drafter.full_head else ""
+        log.warning(
+            f"Training pages: {pages:,}. That is few for train.steps={train.steps}, so the drafter may learn them by "
+            f"heart and draft new pages poorly. Give more pages, or train.steps={most} at most{head}."
+        )
 
 
 def track_training(job: TrainingJob, plan: Plan | None) -> AbstractContextManager[Tracker]:

@@ -10,6 +10,7 @@ from PIL import Image
 from tiny_vision import save_image_target
 
 from specdec.data import documents
+from specdec.jobs import training
 from specdec.keys import programs_root
 from specdec.training import regenerate
 
@@ -55,6 +56,13 @@ def test_variants_are_of_training_pages_and_scans_of_the_held_out_ones(command):
     assert [row["token_ids"] for row in clean] != [row["token_ids"] for row in scans]
     pictures = [set(re.findall(r"data:image/webp[^\"]+", Path(o, "report.html").read_text())) for o in ("out", "scans")]
     assert len(pictures[0]) == len(pictures[1]) == 3 and pictures[0].isdisjoint(pictures[1])
+
+
+def test_too_many_steps_for_a_few_pages_are_named(command, monkeypatch):
+    monkeypatch.setattr(training, "MOST_ANCHORS_PER_PAGE", 4)
+    stderr = command("train", "train.anchors=8", "train.steps=4", "drafter.full_head=true")[2]
+    assert "Training pages: 6." in stderr and "train.steps=3 at most, with drafter.full_head=false" in stderr
+    assert "Training pages" not in command("train", "train.anchors=8", "train.steps=3", "out=fewer")[2]
 
 
 def test_a_drafter_for_regeneration_is_given_or_trained_on_the_way(command):
