@@ -49,7 +49,7 @@ def train_early_drafter(job: TrainingJob, examples: Sequence[Example], layers: S
     require(figures["loss"].isfinite(), "The loss of regeneration's drafter is not finite: lower train.learning_rate.")
     drafter = trainer.drafter(full_head=False)
     assert drafter is not None
-    if train.compile:  # or the main training would take its other shapes for dynamic ones
+    if train.compile:  # or its variants would count against the main training's limit on recompiles
         torch.compiler.reset()
     log.info("Trained a drafter for %d steps on %d responses. It drafts the rest.", steps, len(examples))
     return drafter

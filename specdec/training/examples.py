@@ -81,7 +81,7 @@ class Mover(ThreadPoolExecutor):
     def start(self, examples: list[Example], home: torch.device) -> None:
         size = sum(example.features.nbytes for example in examples)
         if examples and home == CPU:
-            self.leaving = examples, self.submit(torch.zeros, size, dtype=torch.uint8, device=CPU)
+            self.leaving = examples, self.submit(torch.zeros, [size], dtype=torch.uint8, device=CPU)
         elif examples:
             move_into(torch.empty(size, dtype=torch.uint8, device=home), examples)
 
