@@ -24,9 +24,12 @@ standard:  # of decode, ladder, profile, check, serving and first_token: the rea
     overlap: true  # launch a step before the last one is read
     format: fp8  # of both models' layers and their head; bf16, fp8 or nvfp4
     fuse_quantization: true  # false rounds a quantized layer's input in a pass of its own
+    cache_format: bf16  # of the target's keys and values; bf16 or fp8
+    drafter_cache_format: bf16  # and of the drafter's
   ladder:  # each rung changes the one before it, and the first changes `setup`
     plain BF16:
-      {drafter: none, format: bf16, fuse_quantization: false, recurrent_cache: snapshots, backend: triton, overlap: false}
+      {drafter: none, format: bf16, fuse_quantization: false, recurrent_cache: snapshots, backend: triton, overlap: false,
+       cache_format: bf16, drafter_cache_format: bf16}
     FP8: {format: fp8}
     DFlash: {drafter: dflash}
     DFlash2: {drafter: dflash2}

@@ -8,6 +8,8 @@ overlap: null  # launch a step before the last one is read; null: on a GPU
 recurrent_cache: replay  # for hybrid targets: replay (ReplaySSM), or snapshots (a state per draft token)
 drafter_format: bf16  # of the drafter's layers: bf16 (as they are), fp8 or nvfp4; it cannot change the output
 drafter_head_format: bf16  # the same for the drafter's copy of the head
+cache_format: bf16  # of the target's keys and values: bf16 (as they are), or fp8, which changes its output
+drafter_cache_format: bf16  # the same for the drafter's; it cannot change the output
 draft: chain  # what a step verifies: chain, tree, or auto for whichever is fastest, no draft included
 tree_nodes: null  # a tree's size, with the anchor; under auto, the largest; null: 64, or 32 on a hybrid target
 hint_tokens: null  # a step's most guesses from a hint, 0 for none; null: all that fit, or 15 without a drafter

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from specdec.bench.shapes import drafter_config, random_drafter, random_target
+from specdec.cache.pages import CACHE_FORMATS
 from specdec.drafters.dflash.drafter import DFlashDrafter
 from specdec.drafters.interface import DraftInput, Proposal
 from specdec.engine.engine import Engine
@@ -41,10 +42,14 @@ class Setup:
     overlap: bool
     format: str  # of both models' layers and heads
     fuse_quantization: bool
+    cache_format: str = "bf16"
+    drafter_cache_format: str = "bf16"
 
     def __post_init__(self) -> None:
         require_choice("setup.drafter", self.drafter, ("none", "dflash", "dflash2"))
         require_choice("setup.format", self.format, FORMATS)
+        require_choice("setup.cache_format", self.cache_format, CACHE_FORMATS)
+        require_choice("setup.drafter_cache_format", self.drafter_cache_format, CACHE_FORMATS)
 
 
 @dataclass
@@ -127,6 +132,8 @@ class Workload:
             overlap=setup.overlap,
             recurrent_cache=setup.recurrent_cache,
             drafter_format=setup.format,
+            cache_format=setup.cache_format,
+            drafter_cache_format=setup.drafter_cache_format,
             prefix_cache=False,
             exact=settings.exact,
         )

@@ -94,16 +94,20 @@ def least_bytes(workload: Workload, lengths: list[int], woken: float = 0) -> int
     target, drafter = workload.target, workload.drafter
     config, decoder = target.config, target.decoder
     windows = [window for window, recurrent in zip(config.windows, config.recurrent) if not recurrent]
-    cached = [(config.shape.cached_per_token, window) for window in windows]
+    formats = workload.engine_settings.cache_format, workload.engine_settings.drafter_cache_format
+    own_size, drafter_size = (1 if format == "fp8" else target.dtype.itemsize for format in formats)
+    cached = [(own_size * config.shape.cached_per_token, window) for window in windows]
     weights: list[nn.Module] = [decoder.layers, decoder.lm_head]
     if drafter:
         layers = range(len(drafter.config.layer_types))
-        cached += [(drafter.config.shape.cached_per_token, drafter.config.mask_of(layer)[1]) for layer in layers]
+        cached += [
+            (drafter_size * drafter.config.shape.cached_per_token, drafter.config.mask_of(layer)[1]) for layer in layers
+        ]
         weights += [drafter.model.fc, drafter.model.layers, drafter.head]
     total = stored_bytes(weights)
     if (experts := config.shape.experts) is not None:
         total -= round((1 - woken / experts.count) * stored_bytes(mixture.experts for mixture in mixtures_of(decoder)))
-    total += target.dtype.itemsize * sum(size * min(n, window or n) for size, window in cached for n in lengths)
+    total += sum(size * min(n, window or n) for size, window in cached for n in lengths)
     if (delta := config.shape.delta) is not None:
         state = delta.value_heads * delta.key_dim * delta.value_dim * torch.float32.itemsize
         total += len(lengths) * sum(config.recurrent) * state

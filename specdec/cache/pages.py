@@ -2,17 +2,19 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 import torch
 from torch import Tensor
 
 from specdec.ops.batch import Batch
+from specdec.ops.formats import FP8
 from specdec.ops.table import Ops
 
 # Padding rows of a batch write here. No request ever owns it.
 SCRATCH_PAGE = 0
+CACHE_FORMATS = ("bf16", "fp8")  # the first stands for the model's own type, as it does for weights
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,19 @@ class CacheLayout:
     recurrent_cache: str = "replay"  # the kind, for hybrid targets
     saved_states: int = 0  # how many states of a hybrid target the prefix cache has room for
     exact: bool = False  # whether the target runs on the kernels whose order of summation is fixed
+    cache_format: str = "bf16"  # of the keys and values in a `KVCache`; all other state is in `dtype`
+    drafter_cache_format: str = "bf16"
 
     @property
     def cells(self) -> int:
         return self.pages * self.page_size
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return FP8 if self.cache_format == "fp8" else self.dtype
+
+    def for_drafter(self) -> "CacheLayout":
+        return replace(self, cache_format=self.drafter_cache_format)
 
 
 class PagePool:
@@ -90,11 +101,12 @@ class KVCache:
     """Paged keys and values, each [cells, kv heads, D] per layer.
 
     A pass writes past a sequence's length, and commit only moves that length, so nothing is ever undone.
+    Attention reads a pass's own keys from here too, so in FP8 they are rounded alike in every kind of pass.
     """
 
     def __init__(self, layout: CacheLayout, layers: int, kv_heads: int, head_dim: int) -> None:
         self.entries = torch.empty(
-            2 * layers, layout.cells, kv_heads, head_dim, device=layout.device, dtype=layout.dtype
+            2 * layers, layout.cells, kv_heads, head_dim, device=layout.device, dtype=layout.cache_dtype
         )
         self.keys, self.values = self.entries[:layers].unbind(), self.entries[layers:].unbind()
 

@@ -61,7 +61,7 @@ class Drafter(ABC):
 
     def cached_per_token(self, target: Target) -> int:
         """How many numbers `attach` will allocate per cache cell, so that the engine leaves room for them."""
-        return 0
+        return self._keys_and_values_per_token(target)
 
     def attach(self, target: Target, layout: CacheLayout) -> None:  # noqa: B027
         """Called once by an engine. Check the target and allocate state, per slot or per cache cell."""
@@ -79,6 +79,10 @@ class Drafter(ABC):
 
     def commit(self, batch: Batch, kept: Tensor) -> None:  # noqa: B027
         """Of the tokens just observed, the first kept [R] of each row stand."""
+
+    def _keys_and_values_per_token(self, target: Target) -> int:
+        """How many of `cached_per_token` are in a `KVCache`, and so follow the drafter's cache format."""
+        return 0
 
     def _quantize(self, target: Target, body: str, head: str) -> None:
         """After `attach`: round the layers' weights, and a copy of the head. The target keeps its own."""

@@ -47,7 +47,7 @@ class ModelDrafter(Drafter):
             self.graph_safe = self.model.decoder.graph_safe
         return self.model
 
-    def cached_per_token(self, target: Target) -> int:
+    def _keys_and_values_per_token(self, target: Target) -> int:
         return self.load(target).decoder.cached_per_token
 
     def attach(self, target: Target, layout: CacheLayout) -> None:

@@ -67,5 +67,8 @@ class DraftingRecorder(Drafter):
     def commit(self, batch: Batch, kept: Tensor) -> None:
         self.drafter.commit(batch, kept)
 
+    def _keys_and_values_per_token(self, target: Target) -> int:
+        return self.drafter._keys_and_values_per_token(target)
+
     def _quantize(self, target: Target, body: str, head: str) -> None:
         self.drafter._quantize(target, body, head)

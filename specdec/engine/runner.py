@@ -89,7 +89,7 @@ class Runner:
         self.decoder, self.vision, self.ops = own.decoder, own.vision, own.decoder.ops
         self.given_drafter = drafter
         self.claim = drafter._claim = object()
-        drafter.attach(target, layout)
+        drafter.attach(target, layout.for_drafter())
         self.cache = self.decoder.new_cache(layout)
         self.saved_states = None
         if isinstance(self.cache, HybridCache) and (delta := target.config.shape.delta):

@@ -1,13 +1,15 @@
 import logging
 from dataclasses import dataclass, replace
+from functools import cache
 
-from specdec.cache.pages import CacheLayout
+from specdec.cache.pages import CACHE_FORMATS, CacheLayout
 from specdec.cache.recurrent import RECURRENT_CACHES
 from specdec.drafters.interface import Drafter
 from specdec.engine.drafts import CHAIN, NO_DRAFT, Draft, tree_of
 from specdec.engine.runner import NoDrafter
 from specdec.errors import require, require_choice
 from specdec.hardware import free_bytes
+from specdec.ops.card import card_of
 from specdec.ops.tree import MAX_NODES
 from specdec.quant.layers import FORMATS
 from specdec.targets.config import TargetConfig
@@ -15,6 +17,7 @@ from specdec.targets.exact import why_inexact
 from specdec.targets.target import Target
 
 log = logging.getLogger(__name__)
+warn_once = cache(log.warning)  # a command makes many engines
 
 DEFAULT_MAX_LEN = 4096
 CACHE_SHARE_OF_FREE_MEMORY = 0.8
@@ -42,6 +45,8 @@ class EngineSettings:
     saved_states: int = 16  # the most recurrent states that the prefix cache keeps of a hybrid target
     exact: bool | None = None  # the same logits to the bit, with any draft and batch; by default off
     lookup: bool = False  # beside the drafter, draft from what came earlier in the prompt and the output
+    cache_format: str = "bf16"  # of the target's keys and values: bf16 (as they are), or fp8, which changes its output
+    drafter_cache_format: str = "bf16"  # and of the drafter's, which cannot change it
 
     def __post_init__(self) -> None:
         for name in ("max_batch", "max_len", "cache_tokens", "page_size", "prefill_tokens", "saved_states"):
@@ -55,6 +60,8 @@ class EngineSettings:
         require_choice("recurrent_cache", self.recurrent_cache, tuple(RECURRENT_CACHES))
         require_choice("drafter_format", self.drafter_format, FORMATS)
         require_choice("drafter_head_format", self.drafter_head_format, FORMATS)
+        require_choice("cache_format", self.cache_format, CACHE_FORMATS)
+        require_choice("drafter_cache_format", self.drafter_cache_format, CACHE_FORMATS)
         require_choice("draft", self.draft, ("chain", "tree", "auto"))
         for name, allowed in (("tree_nodes", range(2, MAX_NODES + 1)), ("hint_tokens", range(MAX_NODES))):
             fits = (value := getattr(self, name)) is None or (isinstance(value, int) and value in allowed)
@@ -154,7 +161,25 @@ class EngineSettings:
         )
         return True
 
+    def check_cache_formats(self, target: Target, drafter: Drafter) -> None:
+        config, card = target.config, card_of(target.device)
+        for name in ("cache_format", "drafter_cache_format"):
+            require(
+                getattr(self, name) == "bf16" or card.has_fp8 or target.decoder.ops.backend == "reference",
+                f"{name}=fp8 needs a GPU of sm_89 (Ada) or later, and this one is sm_{card.capability}: use bf16.",
+            )
+        if self.drafter_cache_format == "fp8" and not isinstance(drafter, NoDrafter):
+            require(
+                drafter._keys_and_values_per_token(target),
+                f"{type(drafter).__name__} has no keys and values to round: leave drafter_cache_format at bf16.",
+            )
+        if self.cache_format == "fp8" and config.shape.qkv_bias:
+            warn_once(f"{config.name} has biases in its keys. If they are large, as in Qwen2, FP8 can ruin its output")
+        if self.cache_format == "fp8" and config.quantization and config.quantization.cache:
+            warn_once(f"{config.name} has its own scheme for the cache, which is not used: ours has a scale of 1")
+
     def layout(self, target: Target, drafter: Drafter, max_len: int) -> CacheLayout:
+        self.check_cache_formats(target, drafter)
         window = max(drafter.block_size, *(draft.nodes for draft in self.drafts(target.config, drafter)))
         pages_per_slot = -(-(max_len + window) // self.page_size)
         # One more slot and one more page take the padding rows.
@@ -162,8 +187,8 @@ class EngineSettings:
         layout = CacheLayout(
             *sizes, target.device, target.dtype, window, self.recurrent_cache, exact=self.is_exact(target)
         )
-        # Asked first, since a drafter may load its weights to answer.
-        cached_per_token = target.decoder.cached_per_token + drafter.cached_per_token(target)
+        layout = replace(layout, cache_format=self.cache_format, drafter_cache_format=self.drafter_cache_format)
+        page_bytes = self.page_size * cell_bytes(target, drafter, layout)  # first, since a drafter may load its weights
         room = int(CACHE_SHARE_OF_FREE_MEMORY * free_bytes(target.device))
         states = layout.slots * target.decoder.bytes_per_slot(layout)
         require(
@@ -171,7 +196,6 @@ class EngineSettings:
             f"The recurrent states of {self.max_batch} requests take {states / 2**30:.1f} GiB, "
             f"and there is room for {room / 2**30:.1f}: lower max_batch.",
         )
-        page_bytes = self.page_size * target.dtype.itemsize * cached_per_token
         fitting = (room - states) // max(page_bytes, 1)  # a hybrid may have no attention layer
         if self.cache_tokens is None:
             pages = min(self.max_batch * pages_per_slot, fitting)
@@ -186,3 +210,13 @@ class EngineSettings:
                 log.info("The prefix cache has memory for %d saved states: lower cache_tokens for more", saved)
             layout = replace(layout, saved_states=min(saved, self.saved_states))
         return replace(layout, pages=layout.pages + pages)
+
+
+def cell_bytes(target: Target, drafter: Drafter, layout: CacheLayout) -> int:
+    """What a token takes in all caches. Whatever a drafter keeps beside keys and values is in the model's type."""
+    paged = drafter._keys_and_values_per_token(target)
+    return (
+        target.decoder.cached_per_token * layout.cache_dtype.itemsize
+        + paged * layout.for_drafter().cache_dtype.itemsize
+        + (drafter.cached_per_token(target) - paged) * layout.dtype.itemsize
+    )

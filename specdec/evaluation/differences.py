@@ -132,7 +132,7 @@ def plain_share(pairs: Sequence[Pair], judge: Judge, known: dict[str, float]) ->
 
 def float32_judge(judge: Judge, settings: EngineSettings) -> Judge | None:
     target = judge.target
-    if target.dtype.itemsize > 2 or quantized_layers(target.decoder):
+    if target.dtype.itemsize > 2 or quantized_layers(target.decoder) or settings.cache_format != "bf16":
         return None
     if 4 * sum(weight.nbytes for weight in target.decoder.parameters()) > free_bytes(target.device):
         log.warning("There is no room for the target in float32, so gaps include the rounding of their own pass")

@@ -26,7 +26,9 @@ from specdec.targets.config import TargetConfig, read_target_config
 from specdec.targets.frontend import EncodedPrompt
 from specdec.targets.target import Target
 
-UNQUANTIZED_DRAFTER: dict[str, Any] = {"drafter_format": "bf16", "drafter_head_format": "bf16"}
+UNQUANTIZED: dict[str, Any] = dict.fromkeys(
+    ["drafter_format", "drafter_head_format", "cache_format", "drafter_cache_format"], "bf16"
+)
 LOGITS_AT_ONCE = {"cpu": 2**23, "cuda": 2**27}
 
 
@@ -91,8 +93,8 @@ def describe_quantization(
     target: Target, engine: EngineSettings, original: dict[str, Any] | None
 ) -> dict[str, Any] | None:
     """None if nothing is quantized or compared."""
-    layers, formats = describe(target.decoder), {key: getattr(engine, key) for key in UNQUANTIZED_DRAFTER}
-    if layers or original or formats != UNQUANTIZED_DRAFTER:
+    layers, formats = describe(target.decoder), {key: getattr(engine, key) for key in UNQUANTIZED}
+    if layers or original or formats != UNQUANTIZED:
         return {"target": layers, **formats, "original": original}
     return None
 
@@ -106,8 +108,8 @@ def compare_with_original(
     texts: Sequence[str],
     pages: bool,
 ) -> dict[str, Any]:
-    """`texts` are the quantized target's. The original runs with the drafter as it was trained."""
-    settings = replace(engine.steady(), max_batch=min(engine.max_batch, len(prompts)), **UNQUANTIZED_DRAFTER)
+    """`texts` are the quantized target's. The original runs with nothing rounded in the drafter or a cache."""
+    settings = replace(engine.steady(), max_batch=min(engine.max_batch, len(prompts)), **UNQUANTIZED)
     outputs = decode(Engine(original, drafter, replace(settings, prefix_cache=False)), prompts, params, "Original")
     acceptance = acceptance_length(outputs, pages)
     return compare_texts([output.text for output in outputs], texts) | {"acceptance_length": acceptance}

@@ -32,6 +32,9 @@ ROUTER_TIE = 2.0**-7  # of a token's largest router logit: one or two BF16 steps
 class Judge:
     def __init__(self, target: Target, settings: EngineSettings, batch: int = 1) -> None:
         self.target, self.recorder = target, FeatureRecorder([target.config.layers - 1])
+        self.wide = None  # reads with keys and values that are not rounded
+        if settings.cache_format != "bf16":
+            self.wide = Judge(target, replace(settings, cache_format="bf16"))
         alone = replace(settings, max_batch=batch, cache_tokens=None, graphs=False, overlap=False, exact=False)
         self.engine = Engine(target, self.recorder, alone)
         rules = target.frontend.generation.rules
@@ -49,7 +52,7 @@ class Judge:
         return [states[index] for index in range(len(outputs))]
 
     def allowances(self, prompt: EncodedPrompt, tokens: list[int], states: Tensor) -> Tensor:
-        """What rounded activations and near-tied experts add to the bound at each of the last len(states) places.
+        """What rounded activations, FP8 keys and near-tied experts add to the bound at the last len(states) places.
 
         A last-bit difference between two passes can tip a value to its next 8- or 4-bit code, and that tips more in
         the next layer. The passes then differ by as much as the rounding itself moves the logits, as measured here.
@@ -57,12 +60,13 @@ class Judge:
         """
         layers = [layer for layer in quantized_layers(self.target.decoder) if layer.rounding is not None]
         mixtures = mixtures_of(self.target.decoder) if self.target.dtype.itemsize == 2 else []
-        if not (layers or mixtures) or self.target.dtype == torch.float64:  # whose last bits tip nothing
+        if not (layers or mixtures or self.wide) or self.target.dtype == torch.float64:  # whose last bits tip nothing
             return torch.zeros(len(states), device=states.device)
         head, count = self.target.decoder.lm_head, min(LEADING_TOKENS, self.target.config.vocab_size)
         leading = [head(part).float().topk(count) for part in states.split(PLACES_AT_ONCE)]
         with unrounded(layers), ties_reversed(mixtures):
-            parts = zip(leading, self.states(prompt, tokens)[-len(states) :].split(PLACES_AT_ONCE), strict=True)
+            again = (self.wide or self).states(prompt, tokens)[-len(states) :]
+            parts = zip(leading, again.split(PLACES_AT_ONCE), strict=True)
             errors = [rounded.values - head(part).float().gather(1, rounded.indices) for rounded, part in parts]
         return DEVIATIONS * torch.cat(errors).std(1)
 

@@ -67,7 +67,10 @@ def quantization_rows(found: dict[str, Any] | None) -> Iterator[tuple[str, str]]
         return
     if found["target"]:
         yield "Quantized target", f"{found['target']}. Lossless means equal to its own plain decoding."
-    yield "Drafter's formats", f"{found['drafter_format']} layers, {found['drafter_head_format']} head"
+    if (format := found.get("cache_format", "bf16")) != "bf16":
+        yield "Target's cache", f"{format}. Lossless means equal to plain decoding with such a cache."
+    cache = found.get("drafter_cache_format", "bf16")
+    yield "Drafter's formats", f"{found['drafter_format']} layers, {found['drafter_head_format']} head, {cache} cache"
     if old := found["original"]:
         text = f"text similarity {old['text_similarity']:.3f}, {old['identical']} identical"
         yield "Against the original", f"{text}; its acceptance length is {old['acceptance_length'] or 0:.2f}"

@@ -19,6 +19,7 @@ from specdec.engine.settings import EngineSettings
 from specdec.errors import require
 from specdec.hardware import release_memory
 from specdec.jobs.early_drafter import layers_to_record, train_early_drafter
+from specdec.jobs.resuming import rounded_cache
 from specdec.jobs.training_job import TrainingJob
 from specdec.progress import progress_bar
 from specdec.storage.journal import Journal
@@ -222,4 +223,4 @@ def target_identity(job: TrainingJob) -> object:
     folders = filter(None, (job.frontend.config.folder, job.frontend.config.adapter))
     configs = [file_digest(path) for folder in folders for path in sorted(folder.glob("*config.json"))]
     settings = {key: getattr(job.settings.target, key) for key in ("backend", "fuse_quantization", "fp4_activations")}
-    return [job.response_settings["target_fingerprint"], settings, configs]
+    return [job.response_settings["target_fingerprint"], settings | rounded_cache(job.settings.engine), configs]

@@ -47,10 +47,16 @@ class Provenance:
         return cls(content["made_with"], content["groups"], content.get("effort"))
 
 
+def rounded_cache(engine: EngineSettings) -> dict[str, str]:
+    """Nothing by default, so that what was stored before there was a choice stays valid."""
+    return {} if engine.cache_format == "bf16" else {"cache_format": engine.cache_format}
+
+
 def sampling_settings(job: Job) -> dict[str, Any]:
+    engine = job.settings.engine
     return {
         "sampling": asdict(job.params) | ({} if job.params.temperature else {"seed": None}),
-        "engine": {"max_len": job.settings.engine.max_len},  # it cuts responses as max_tokens does
+        "engine": {"max_len": engine.max_len} | rounded_cache(engine),  # max_len cuts responses as max_tokens does
     }
 
 
@@ -82,6 +88,7 @@ def drafting_settings(job: Job, path: str | Path | None) -> dict[str, Any]:
 def measured_settings(engine: EngineSettings) -> dict[str, Any]:
     """Without those of the prefix cache, which no stored figure depends on, and without the switches that are off."""
     left_out = ["prefix_cache", "saved_states", *(key for key in ("exact", "lookup") if not getattr(engine, key))]
+    left_out += [key for key in ("cache_format", "drafter_cache_format") if getattr(engine, key) == "bf16"]
     return {key: value for key, value in asdict(engine).items() if key not in left_out}
 
 

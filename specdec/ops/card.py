@@ -20,6 +20,10 @@ class Card(NamedTuple):
         return self.capability >= 90
 
     @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89
+
+    @property
     def has_fp4(self) -> bool:
         return self.capability >= 100
 

@@ -21,7 +21,7 @@ from specdec.overrides.mapping import dotted, set_values
 from specdec.overrides.schema import Schema
 from specdec.overrides.words import ESCAPE, KEY, QUOTED, TEXTS, key_of, list_value, parsed, spelled, unescaped
 
-DRAFTER_KEYS = r"drafter\..+|train\..+|engine\.(draft|tree_nodes|lookup|drafter_format|drafter_head_format)"
+DRAFTER_KEYS = r"drafter\..+|train\..+|engine\.(draft|tree_nodes|lookup|drafter_format|drafter_(head|cache)_format)"
 DRAFTER_KEYS += rf"|data\.({'|'.join(DRAFTERS_DATA_KEYS)})"
 SET_KEYS = r"data\..+|evaluate\.(prompts|timed_prompts|simulated_scans)|sampling\.max_tokens"
 # They say how the features are made, which all drafters share.

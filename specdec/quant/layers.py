@@ -105,7 +105,7 @@ class Execution:
 
 def check_device(device: torch.device, ops: Ops) -> None:
     require(
-        ops.backend == "reference" or card_of(device).capability >= 89,
+        ops.backend == "reference" or card_of(device).has_fp8,
         "The quantized kernels need a GPU with FP8 (Ada, Hopper or later): use the original, or the backend reference.",
     )
 

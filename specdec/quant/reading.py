@@ -30,8 +30,9 @@ class Reader:
 
     def install(self, model: nn.Module, shape: LayerShape, ops: Ops, execution: Execution) -> None:
         """Replace the layers that are stored quantized. Their biases remain to be loaded, with all else."""
-        if cache_scales := [key for key in self.tensors if key.endswith((".k_scale", ".v_scale"))]:
-            log.info("%s has scales for an 8-bit cache, which are not used: ours keeps the model's type", self.source)
+        cache_scales = [key for key in self.tensors if key.endswith((".k_scale", ".v_scale"))]
+        if cache_scales or self.schemes.cache:
+            log.info("%s has a scheme for an 8-bit cache, which is not used: engine.cache_format decides", self.source)
             for key in cache_scales:
                 del self.tensors[key]
         for key in [key for key in self.tensors if key.endswith("_zero_point")]:

@@ -38,6 +38,7 @@ class Schemes:
     targets: tuple[tuple[str, Scheme], ...]  # each a layer's name, re:<pattern>, or ANY_LAYER
     modelopt: bool = False
     frozen: bool = False  # whether a weight may be stored unrounded, beside the scales that round it
+    cache: bool = False  # whether it has a scheme for keys and values, which we do not follow
 
     @cached_property
     def distinct(self) -> frozenset[Scheme]:
@@ -87,7 +88,9 @@ def read_modelopt(config: Mapping[str, Any], name: object) -> Schemes:
         known = layer["quant_algo"] in MODELOPT_SCHEMES and layer.get("group_size") in (None, BLOCK)
         require(known, f"{name} is quantized as {layer['quant_algo']}: {SUPPORTED}.")
     targets = tuple((target, MODELOPT_SCHEMES[layer["quant_algo"]]) for target, layer in layers.items())
-    return Schemes(targets, modelopt=True)
+    return Schemes(
+        targets, modelopt=True, cache=bool(config.get("kv_cache_quant_algo") or config.get("kv_cache_scheme"))
+    )
 
 
 def read_compressed_tensors(config: Mapping[str, Any], name: object) -> Schemes | None:
@@ -108,7 +111,8 @@ def read_compressed_tensors(config: Mapping[str, Any], name: object) -> Schemes 
             if target.startswith("re:"):
                 re.compile(target[3:])
             targets.append((target, Scheme(format, activations=bool(inputs), static=static)))
-    return Schemes(tuple(targets), frozen=status == "frozen") if targets or config.get("kv_cache_scheme") else None
+    cache = bool(config.get("kv_cache_scheme"))
+    return Schemes(tuple(targets), frozen=status == "frozen", cache=cache) if targets or cache else None
 
 
 def format_of(arguments: Mapping[str, Any], fp8_strategies: tuple[str, ...], name: object) -> str:

@@ -127,6 +127,8 @@ def first_difference(stored: object, wanted: object, key: str = "") -> str | Non
     """Words such as `train.steps=10, not 20`. Keys that were not stored are newer than the file, and pass."""
     is_users = key == "drafter.options."  # an option that comes or goes is a change
     if isinstance(stored, dict) and isinstance(wanted, dict) and not is_users:
+        if key == "engine.":  # this one is written only where it is not the default
+            stored, wanted = {"cache_format": "bf16"} | stored, {"cache_format": "bf16"} | wanted
         found = (first_difference(stored[name], wanted[name], f"{key}{name}.") for name in wanted if name in stored)
         return next(filter(None, found), None)
     if stored == NO_FINGERPRINT:

@@ -10,6 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from specdec.cache.pages import CacheLayout, KVCache
 from specdec.errors import require
 from specdec.ops.batch import Batch
+from specdec.ops.rope_write.reference import store
 from specdec.ops.table import Ops
 
 IMPLEMENTATION = "specdec"
@@ -54,8 +55,9 @@ class PagedPass:
             self.cache.add(*k.shape[1:])
         keys, values = self.cache.keys[self.calls], self.cache.values[self.calls]
         self.calls += 1
-        cells = self.batch.cells
-        return keys.index_copy_(0, cells, k.to(keys.dtype)), values.index_copy_(0, cells, v.to(keys.dtype))
+        store(keys, self.batch.cells, k)
+        store(values, self.batch.cells, v)
+        return keys, values
 
 
 def attend(
@@ -81,7 +83,7 @@ def attend(
     q, k, v = (x if x.shape[-1] == dim else F.pad(x, (0, dim - x.shape[-1])) for x in (q, k, v))
     keys, values = paged_pass.store(k, v)
     scoring = {"scale": key.shape[-1] ** -0.5 if scaling is None else scaling, "cap": softcap, "sinks": s_aux}
-    q, batch, window = q.to(keys.dtype), paged_pass.batch, attention_mask.window
+    q, batch, window = q.to(paged_pass.cache.layout.dtype), paged_pass.batch, attention_mask.window
     out = paged_pass.ops.attention(q.contiguous(), keys, values, batch, causal=True, window=window, **scoring)
     return out.view(1, *q.shape)[..., : value.shape[-1]].to(query.dtype).contiguous(), None
 

@@ -173,11 +173,16 @@ def test_each_rung_keeps_the_changes_below_it(shape):
     assert per_step == [1, 1, 8, 8]
 
 
-def test_the_byte_floor_grows_by_the_cache_of_both_models(shape):
-    workload = Workload(standard(shape), BEST, CPU)
-    with workload.decoding(1):
-        cached = workload.target.decoder.cached_per_token + workload.drafter.cached_per_token(workload.target)
-        assert least_bytes(workload, [30]) - least_bytes(workload, [20]) == 10 * 4 * cached
+@pytest.mark.parametrize("rounded", [None, "cache_format", "drafter_cache_format"])
+def test_the_byte_floor_grows_by_the_cache_of_both_models(shape, rounded):
+    workload = Workload(standard(shape), replace(BEST, **{rounded: "fp8"} if rounded else {}), CPU)
+    with workload.decoding(1) as (engine, _):
+        caches = engine._runner.cache.entries, workload.drafter.cache.entries
+        assert [cache.itemsize == 1 for cache in caches] == [
+            rounded == "cache_format",
+            rounded == "drafter_cache_format",
+        ]
+        assert least_bytes(workload, [30]) - least_bytes(workload, [20]) == sum(x[:, :10].nbytes for x in caches)
 
 
 def test_the_byte_floor_counts_quantized_weights_as_stored(shape):

@@ -45,10 +45,10 @@ def baseline_of(kind, folder):
         apply_recipe(target.decoder, Recipe(kind), target.decoder.ops)
     prompts = [Random(length).choices(range(1024), k=length) for length in LENGTHS]
     params = [SamplingParams(40, seed=seed, ignore_eos=True, **controls) for seed, controls in enumerate(CONTROLS)]
-    return Baseline(target, prompts, params)
+    return Baseline(target, prompts, params, cache_format="fp8" if kind == "fp8 cache" else "bf16")
 
 
-@pytest.mark.parametrize("kind", ["dense", "small heads", "hybrid", "experts", "fp8", "nvfp4"])
+@pytest.mark.parametrize("kind", ["dense", "small heads", "hybrid", "experts", "fp8", "nvfp4", "fp8 cache"])
 def test_logits_are_the_same_bits_however_they_are_reached(kind, tmp_path):
     baseline, draw = baseline_of(kind, tmp_path), Random(kind)
     for _ in range(2):

@@ -134,3 +134,16 @@ def test_the_host_waits_for_nothing_but_results(build, expected):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert steps(outputs) == steps(expected("dflash2"))
+
+
+@pytest.mark.parametrize("draft", ["chain", "tree"])
+def test_the_drafters_fp8_cache_changes_no_output(build, expected, draft):
+    engine = build("dflash2", drafter_cache_format="fp8", draft=draft)
+    assert engine.uses_graphs and tokens(engine.generate(PROMPTS, PARAMS)) == tokens(expected("plain"))
+
+
+def test_replay_with_an_fp8_cache_equals_the_references(build):
+    """But for an output or two, in which a last bit tips a key to the next code and that turns a near-tie."""
+    engines = build("dflash2", cache_format="fp8", draft="tree"), build("plain", "cpu", cache_format="fp8")
+    ours, theirs = (tokens(engine.generate(PROMPTS, PARAMS)) for engine in engines)
+    assert engines[0].uses_graphs and sum(a != b for a, b in zip(ours, theirs)) <= 2

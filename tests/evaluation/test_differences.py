@@ -167,3 +167,21 @@ def test_an_evaluation_that_is_recalled_decodes_nothing(tied):
     arguments = tied, lambda: ScriptedDrafter(answers, [3]), encoded, SamplingParams(6, 1.0), SETTINGS, settings
     first = evaluation.evaluate(*arguments, lambda name, compute: kept.setdefault(name, compute()))
     assert first["identical"] == 1 and evaluation.evaluate(*arguments, lambda name, _: kept[name]) == first
+
+
+def test_an_fp8_cache_is_judged_by_its_own_logits_with_room_for_its_rounding(folder):
+    target, settings = load_target(folder, "cpu"), replace(SETTINGS, cache_format="fp8")
+    plain = Engine(target, None, settings).generate([PROMPT], SamplingParams(40))[0].token_ids
+    judge, usual = Judge(target, settings), Judge(target, SETTINGS)
+    states = judge.states(PROMPT, plain)
+    logits = judge.logits(states)
+    assert logits.argmax(1).tolist() == plain
+    moved = (logits - usual.logits(usual.states(PROMPT, plain))).std(1).mean()
+    assert float(judge.allowances(PROMPT, plain, states).mean()) == pytest.approx(8 * float(moved), rel=0.2)
+
+    best, ranked = logits.sort(descending=True)
+    at = int((best[:, 0] - best[:, 1]).argmin())
+    near, far = ([*plain[:at], int(token)] for token in ranked[at, [1, 30]])
+    assert verdicts(target, plain[: at + 1], near, None, settings=settings) == [(at, True)]
+    assert verdicts(target, plain[: at + 1], near, None) == [(at, False)]
+    assert verdicts(target, plain[: at + 1], far, None, settings=settings) == [(at, False)]

@@ -376,3 +376,15 @@ def test_a_failed_write_leaves_what_was_there(tmp_path):
 def test_a_full_disk_under_another_library_is_one_line(tmp_path):
     with pytest.raises(SpecdecError, match="Cannot write /cache/kernel"), claimed(tmp_path):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), "/cache/kernel")
+
+
+@pytest.mark.parametrize(("first", "second"), [("bf16", "fp8"), ("fp8", "bf16")])
+def test_outputs_of_two_cache_formats_are_never_mixed(command, first, second):
+    with after_rows(2):
+        command("generate", *SAMPLED, f"engine.cache_format={first}")
+    stored = Path("out/generations.jsonl.partial").read_text()
+    assert ("cache_format" in stored) == (first == "fp8")  # so a released file is of the first kind
+    status, _, error = command("generate", *SAMPLED, f"engine.cache_format={second}")
+    assert status == 2 and f'engine.cache_format="{first}", not "{second}"' in error
+    keys = f"engine.cache_format={first}", "engine.drafter_cache_format=fp8"
+    assert "after 2 of 6" in command("generate", *SAMPLED, *keys)[2]

@@ -1,16 +1,29 @@
 """Inputs and comparisons that the tests of the kernels share."""
 
+import numpy as np
 import pytest
 import torch
+import triton.language as tl
 
 from specdec.ops.batch import Batch, locate
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+TYPES = {tl.float8e4nv: torch.float8_e4m3fn, tl.bfloat16: torch.bfloat16}
+TYPES |= {tl.float16: torch.float16, tl.float32: torch.float32}
 
 
 def on_gpu(*values):
     """A case that is too large for the interpreter, or in bfloat16, which it does not compute in."""
     return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+def as_torch(data, dtype):
+    return torch.from_numpy(np.ascontiguousarray(data).view(np.uint8).copy()).view(TYPES[dtype]).view(data.shape)
+
+
+def convert(data, source, target, _rounding=None):
+    bits = as_torch(data, source).float().to(TYPES[target]).flatten().view(torch.uint8).numpy()
+    return bits.view(f"uint{target.primitive_bitwidth}").reshape(data.shape)
 
 
 def assert_close(actual, expected):

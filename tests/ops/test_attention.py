@@ -2,10 +2,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from ops.cases import assert_close, paged_inputs
+from ops.cases import assert_close, on_gpu, paged_inputs
 
-from specdec.ops.attention import kernel, reference
+from specdec.ops.attention import exact, kernel, reference
 from specdec.ops.batch import locate
+from specdec.ops.formats import FP8
 
 MASKS = [(True, None), (False, None), (True, 21), (False, 5)]
 
@@ -116,3 +117,23 @@ def test_scales_caps_and_sinks(module, splits, scale, cap, sunk, device, monkeyp
     sinks = torch.tensor([4.0, -torch.inf, 0.5, 2.0], device=device) if sunk else None
     scoring = {"scale": scale, "cap": cap, "sinks": sinks}
     assert_close(module.attention(*inputs, True, 40, **scoring), dense_attention(*inputs, True, 40, **scoring))
+
+
+@pytest.mark.parametrize("module", [reference, kernel, exact])
+@pytest.mark.parametrize(
+    ("rows", "heads", "kv_heads", "dim", "dtype"),
+    [
+        ([(0, 7), (130, 1)], 2, 1, 24, torch.float32),
+        ([(70, 3)], 2, 2, 16, torch.float16),
+        on_gpu([(5000, 1), (50, 1)], 9, 3, 64, torch.bfloat16),
+        on_gpu([(0, 900), (1000, 77)], 32, 8, 128, torch.bfloat16),
+        on_gpu([(20000, 16), (2000, 16)], 16, 4, 256, torch.bfloat16),
+    ],
+)
+def test_an_fp8_cache_is_read_as_the_numbers_it_holds(
+    module, rows, heads, kv_heads, dim, dtype, device, fp8_conversions
+):
+    q, keys, values, batch = paged_inputs(rows, heads, kv_heads, dim, 64, dtype, device)
+    keys, values = keys.to(FP8), values.to(FP8)
+    expected = dense_attention(q, keys.float(), values.float(), batch, True, None)
+    assert_close(module.attention(q, keys, values, batch, True, None), expected)

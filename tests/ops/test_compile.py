@@ -14,3 +14,9 @@ def test_every_kernel_compiles_for_hopper_and_fits():
     assert {kernel["kernel"] for kernel in kernels} == set(re.findall(r"def (\w+_kernel)\(", sources))
     for kernel in kernels:
         assert fits(kernel) and kernel["fused"] and kernel["early"] == kernel["waits"], kernel
+
+
+def test_an_fp8_cache_is_moved_in_whole_words_and_spills_nothing():
+    kernels = kernels_of("ops.compile_fp8_cache", 90)
+    assert [kernel["wide"] for kernel in kernels] == [False, True, False]  # only attention fetches ahead
+    assert all(fits(kernel, spilled_bytes=0) and not kernel["narrow"] for kernel in kernels), kernels

@@ -240,14 +240,15 @@ def random_paths(rows, width, longest, device):
 @pytest.mark.parametrize(
     ("width", "longest", "heads", "dim"), [(9, 5, 1, 8), (64, 40, 3, 96), on_gpu(64, 32, 3, 64), on_gpu(32, 16, 4, 256)]
 )
-def test_compacting_pages(width, longest, heads, dim, device):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e4m3fn])
+def test_compacting_pages(width, longest, heads, dim, dtype, device):
     _, keys, _, batch = paged_inputs([(s, width) for s in (0, 15, 30)], heads, heads, dim, 16, torch.float16, device)
-    cache, nodes = torch.randn(2, *keys.shape, device=device).half(), random_paths(3, width, longest, device)
-    expected = cache.clone()
-    expected[:, batch.cells.view(3, -1)[:, :longest]] = cache[:, batch.cells[nodes]]
+    cache, nodes = torch.randn(2, *keys.shape, device=device).to(dtype), random_paths(3, width, longest, device)
+    expected = cache.float()
+    expected[:, batch.cells.view(3, -1)[:, :longest]] = expected[:, batch.cells[nodes]]
     for ops in (REFERENCE, KERNELS):
         ops.compact_pages(compacted := cache.clone(), batch, nodes)
-        assert torch.equal(compacted, expected)
+        assert torch.equal(compacted.float(), expected)
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,11 @@
 
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
 import triton.language as tl
 from ops.cards import CARDS, pretend
-from ops.cases import among_nans, assert_close, on_gpu, paged_inputs
+from ops.cases import among_nans, as_torch, assert_close, convert, on_gpu, paged_inputs
 from ops.compiling import fits, kernels_of
 from triton.runtime import interpreter
 
@@ -19,17 +18,6 @@ from specdec.quant.rounding import round_to_nearest
 
 KERNELS, REFERENCES = load_ops("triton"), load_ops("reference")
 WITH_FP8 = [89, 90, 100, 120]
-TYPES = {tl.float8e4nv: torch.float8_e4m3fn, tl.bfloat16: torch.bfloat16}
-TYPES |= {tl.float16: torch.float16, tl.float32: torch.float32}
-
-
-def as_torch(data, dtype):
-    return torch.from_numpy(np.ascontiguousarray(data).view(np.uint8).copy()).view(TYPES[dtype]).view(data.shape)
-
-
-def convert(data, source, target, _rounding=None):
-    bits = as_torch(data, source).float().to(TYPES[target]).flatten().view(torch.uint8).numpy()
-    return bits.view(f"uint{target.primitive_bitwidth}").reshape(data.shape)
 
 
 @pytest.fixture(autouse=True)

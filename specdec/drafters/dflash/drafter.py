@@ -23,7 +23,7 @@ class DFlashDrafter(TrainedDrafter):
     config: DFlashConfig
     model: DFlashModel
 
-    def cached_per_token(self, target: Target) -> int:
+    def _keys_and_values_per_token(self, target: Target) -> int:
         return len(self.config.layer_types) * self.config.shape.cached_per_token
 
     def attach(self, target: Target, layout: CacheLayout) -> None:

@@ -34,7 +34,7 @@ class Eagle3Drafter(TrainedDrafter):
     cell_lookahead = 1
     checkpoint: "Eagle3Checkpoint"
 
-    def cached_per_token(self, target: Target) -> int:
+    def _keys_and_values_per_token(self, target: Target) -> int:
         return len(self.config.windows) * self.config.shape.cached_per_token
 
     def attach(self, target: Target, layout: CacheLayout) -> None:

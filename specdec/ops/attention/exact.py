@@ -169,8 +169,8 @@ def exact_attention_kernel(
             cells = tl.where(depth < 0, in_tile, on_path - cell)
         elements = (cells[:, None] * KV_HEADS + kv_head) * DIM + channel
         is_key = written[:, None] & (channel < DIM)  # a weight of 0 would not hide a NaN
-        key = tl.load(keys + cell * (KV_HEADS * DIM) + elements, is_key, 0.0)
-        value = tl.load(values + cell * (KV_HEADS * DIM) + elements, is_key, 0.0)
+        key = tl.load(keys + cell * (KV_HEADS * DIM) + elements, is_key, 0.0).to(query.dtype)
+        value = tl.load(values + cell * (KV_HEADS * DIM) + elements, is_key, 0.0).to(query.dtype)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if (first_key < latest - behind) | (first_key + BLOCK_K > earliest + 1):
             query_at = (index - first_key)[:, None]

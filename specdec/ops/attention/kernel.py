@@ -157,8 +157,8 @@ def attention_kernel(
         first_key = tile * BLOCK_K
         cell = tl.load(pages + first_key // PAGE_SIZE).to(tl.int64) * PAGE_SIZE + first_key % PAGE_SIZE
         is_key = (in_tile < length - first_key)[:, None] & (channel < DIM)  # a weight of 0 would not hide a NaN
-        key = tl.load(keys + cell * (KV_HEADS * DIM) + tile_elements, is_key, 0.0)
-        value = tl.load(values + cell * (KV_HEADS * DIM) + tile_elements, is_key, 0.0)
+        key = tl.load(keys + cell * (KV_HEADS * DIM) + tile_elements, is_key, 0.0).to(query.dtype)
+        value = tl.load(values + cell * (KV_HEADS * DIM) + tile_elements, is_key, 0.0).to(query.dtype)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if CAP is not None:
             scores = (2 * tl.sigmoid(scores * (2 / CAP)) - 1) * CAP  # tanh, which Triton's interpreter lacks

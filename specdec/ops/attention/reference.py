@@ -28,6 +28,7 @@ def attention(
     """Attend from each row's new tokens to its whole sequence, whose new keys are in the cache already.
 
     q: [N, heads, D]; keys, values: [cells, kv heads, D]; returns [N, heads * D].
+    Keys and values are in q's type, or in FP8, which widens to it exactly.
     A query sees the keys with |query - key| < window, and if `causal` none after itself.
     In a tree, a node sees no other nodes than its ancestors, and distances are those along its path.
     The sigmoid of `gate` [N, heads, D], possibly a strided view, scales the result.
@@ -59,7 +60,7 @@ def attention(
     parts = []
     for query, cells, mask in zip(queries.split(step), batch.history.split(step), visible.split(step), strict=True):
         k, v = (x.index_select(0, cells.flatten()).view(-1, length, kv_heads, dim) for x in (keys, values))
-        k, v = k.transpose(1, 2), v.transpose(1, 2)
+        k, v = k.to(q.dtype).transpose(1, 2), v.to(q.dtype).transpose(1, 2)
         if cap or sinks is not None:
             parts.append(attend_in_steps(query, k, v, mask, scale or dim**-0.5, cap, sinks))
         else:

@@ -4,7 +4,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from specdec.ops.formats_kernel import round_fp8
 from specdec.ops.launch import dense_rows, launcher, wait_for_inputs
+
+
+@triton.jit
+def store(pointers: tl.tensor, x: tl.tensor, present: tl.tensor) -> None:
+    if pointers.dtype.element_ty == tl.float8e4nv:
+        x = round_fp8(tl.clamp(x.to(tl.float32), -448.0, 448.0, propagate_nan=tl.PropagateNan.ALL))
+    tl.store(pointers, x, present)
 
 
 @triton.jit
@@ -34,7 +42,7 @@ def rotate_heads(
         other_gain = tl.load(norm + partner, turns, 0.0).to(tl.float32)
         scale = tl.rsqrt(tl.sum(own * own, 1) / DIM + eps)[:, None]
         own, other = own * scale * own_gain, other * scale * other_gain
-    tl.store(destination + head * DIM + channel, own * cos + other * tl.where(leads, -sin, sin), present)
+    store(destination + head * DIM + channel, own * cos + other * tl.where(leads, -sin, sin), present)
 
 
 @triton.jit(do_not_specialize_on_alignment=["cells"])
@@ -72,7 +80,7 @@ def rope_write_kernel(
         head, channel = tl.arange(0, BLOCK_KV)[:, None], tl.arange(0, BLOCK_D)[None, :]
         present = (head < KV_HEADS) & (channel < DIM)
         value = tl.load(v + token * v_stride + head * v_head_stride + channel, present)
-        tl.store(values + in_cache + head * DIM + channel, value, present)
+        store(values + in_cache + head * DIM + channel, value, present)
     elif part == 1:
         key, cached = k + token * k_stride, keys + in_cache
         rotate_heads(key, cached, rotation, k_norm, k_head_stride, eps, KV_HEADS, DIM, HALF, BLOCK_KV, BLOCK_D)
