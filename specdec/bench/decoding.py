@@ -23,7 +23,7 @@ from specdec.engine.output import Output
 from specdec.engine.settings import EngineSettings
 from specdec.errors import require, require_choice, require_positive
 from specdec.hardware import choose_dtype, synchronize
-from specdec.keys import PathText
+from specdec.keys import PathText, defaults
 from specdec.quant.layers import FORMATS, Execution
 from specdec.quant.recipe import Recipe, apply_recipe
 from specdec.sampling.params import SamplingParams
@@ -42,8 +42,8 @@ class Setup:
     overlap: bool
     format: str  # of both models' layers and heads
     fuse_quantization: bool
-    cache_format: str = "bf16"
-    drafter_cache_format: str = "bf16"
+    cache_format: str = defaults("bench")["standard"]["setup"]["cache_format"]
+    drafter_cache_format: str = defaults("bench")["standard"]["setup"]["drafter_cache_format"]
 
     def __post_init__(self) -> None:
         require_choice("setup.drafter", self.drafter, ("none", "dflash", "dflash2"))

@@ -74,7 +74,7 @@ def test_a_token_is_rounded_alike_in_a_prompt_a_step_a_chain_and_a_tree(family, 
 def test_the_drafters_format_changes_no_output(llama, kind, tmp_path):
     folder = llama.config.folder
     if kind == "dflash2":
-        save_drafter(tmp_path, folder, kind)
+        save_drafter(tmp_path, folder, kind, selector_top_k=16)
     elif kind == "dspark":
         random_dspark(folder, tmp_path, None)
     elif kind == "eagle3":

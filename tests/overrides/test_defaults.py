@@ -3,6 +3,7 @@
 import ast
 import inspect
 from dataclasses import MISSING, fields, is_dataclass
+from functools import reduce
 from pathlib import Path
 
 import pytest
@@ -46,8 +47,8 @@ def test_a_dataclass_takes_its_defaults_from_the_configs(command):
     with initialize_config_dir(str(programs_root() / "configs"), version_base="1.3"):
         config = OmegaConf.to_container(compose(command))
     for key, value, is_literal in field_defaults(Schema(command).settings):
-        group, _, name = key.rpartition(".")
-        if key not in OTHER_THAN_THE_CONFIGS and name in (stated := config[group] if group else config):
+        *groups, name = key.split(".")
+        if key not in OTHER_THAN_THE_CONFIGS and name in (stated := reduce(dict.__getitem__, groups, config)):
             assert not is_literal, f"{key} has a default in configs/: take it from there with specdec.keys.defaults"
             assert value == stated[name] or (key, stated[name]) == ("engine.draft", "auto"), key
 
