@@ -34,7 +34,14 @@ from specdec.targets.frontend import EncodedPrompt
 log = logging.getLogger(__name__)
 
 PLAIN_FOLDER = "plain-decoding"
-DRAFTERS_ENGINE_KEYS = ("draft", "tree_nodes", "lookup", "drafter_format", "drafter_head_format")
+DRAFTERS_ENGINE_KEYS = (
+    "draft",
+    "tree_nodes",
+    "lookup",
+    "drafter_format",
+    "drafter_head_format",
+    "drafter_cache_format",
+)
 
 
 class DataSet:
@@ -97,7 +104,6 @@ class Cell:
     def job(self) -> Job:
         own, common = self.contender.entry.settings, self.data.job.settings
         engine = replace(common.engine, **{key: getattr(own.engine, key) for key in DRAFTERS_ENGINE_KEYS})
-        engine = replace(engine, drafter_cache_format=own.engine.drafter_cache_format)
         job = varied(self.data.job, replace(common, out=str(self.folder), drafter=own.drafter, engine=engine))
         job.params = replace(job.params, temperature=self.temperature, seed=self.contender.seed)
         return job
@@ -178,7 +184,6 @@ class Evaluations:
         made_with = evaluation_settings(job, cell.data.samples, None)
         del made_with["drafter"], made_with["drafter_fingerprint"]
         made_with["engine"] |= dict.fromkeys(DRAFTERS_ENGINE_KEYS)
-        made_with["engine"].pop("drafter_cache_format", None)  # not among those, or released journals would be renamed
         return Stages(self.common.out / PLAIN_FOLDER / f"{digest(made_with)}.jsonl", made_with, is_quiet=True)
 
 
