@@ -154,7 +154,7 @@ def test_a_fault_in_any_run_fails_the_evaluation(tied, monkeypatch, faulty, para
     monkeypatch.setattr("specdec.evaluation.differences.tie_bound", lambda logit, dtype: 0.2)  # past the draws' noise
     monkeypatch.setattr("secrets.randbelow", lambda _: 7)
     encoded = [(TextSample.from_prompt(ids, str(ids)), EncodedPrompt(ids, hint=[5])) for ids in ([1, 2, 3], [4])]
-    answers, settings = Engine(tied).generate([PROMPT], GREEDY), evaluation.EvaluateSettings(2, [1], 1, False)
+    answers, settings = Engine(tied).generate([PROMPT], GREEDY), evaluation.EvaluateSettings(2, [1], 2, False)
     result = evaluation.evaluate(tied, lambda: ScriptedDrafter(answers, [3]), encoded, params, SETTINGS, settings)
     assert not result["lossless"]
     with pytest.raises(SpecdecError, match="leaves plain decoding at token 3, where the logit gap"):
