@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
+from typing import get_origin
 
 import yaml
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
@@ -28,6 +29,8 @@ def explained_faults(schema: Schema, words: Sequence[str] = ()) -> Iterator[None
         yield
     except (HydraException, OmegaConfBaseException, yaml.MarkedYAMLError) as error:
         raise SpecdecError(explain(error, schema, words)) from error
+    except UnicodeDecodeError:
+        raise SpecdecError("one of your config files is not in UTF-8; save it so") from None
     except RecursionError:
         raise SpecdecError("a preset is among its own defaults; give yours another name than its base's") from None
     except OSError as error:
@@ -49,6 +52,8 @@ def explain(error: BaseException, schema: Schema, words: Sequence[str]) -> str:
             return f"no config '{missing}'; check its name, or add its folder with --config-dir"
         case HydraException(__cause__=OmegaConfBaseException() as cause):
             return explain(cause, schema, words)
+        case ConfigKeyError(full_key="experiment"):  # Hydra has put the file's keys under its folder's name
+            return "an experiment's first line must be '# @package _global_'; add it, and save with no byte order mark"
         case ConfigAttributeError() | ConfigKeyError():
             typed = (key for key in map(key_of, words) if key.startswith(f"{error.full_key}."))
             return unknown_key(next(typed, str(error.full_key)), [*schema.types, "experiment"])
@@ -56,6 +61,8 @@ def explain(error: BaseException, schema: Schema, words: Sequence[str]) -> str:
             return f"{error.full_key} has no default; pass {error.full_key}=<value>"
         case InterpolationResolutionError() | GrammarParseError():
             return f"bad ${{...}} in {error.full_key}: {reason(error)}; name a key, or write \\${{ for plain text"
+        case OmegaConfBaseException(full_key=str(key)) if get_origin(schema.types.get(key)) is dict:
+            return f"{key} takes entries by name; write each as {key}.<name>=..., or all as a JSON object"
         case OmegaConfBaseException():
             return f"bad value for {error.full_key or 'a key'}: {reason(error)}; --help shows each key's default"
         case yaml.MarkedYAMLError(problem_mark=yaml.Mark() as mark):

@@ -172,6 +172,26 @@ def test_a_preset_of_ones_own_wins_over_a_shipped_one(home):
         settings_given("run", "--config-dir", "mine", "drafter=dspark")
 
 
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (b"seed: 1", "first line must be"),
+        ("# @package _global_".encode("utf-8-sig"), "byte order mark"),
+        ("# @package _global_".encode("utf-16"), "not in UTF-8"),
+    ],
+)
+def test_a_faulty_experiment_is_told_why(home, content, expected):
+    Path("mine/experiment").mkdir(parents=True)
+    Path("mine/experiment/own.yaml").write_bytes(content)
+    with pytest.raises(SpecdecError, match=expected):
+        settings_given("run", "--config-dir", "mine", "experiment=own")
+
+
+def test_a_list_for_a_dict_is_told_the_form():
+    with pytest.raises(SpecdecError, match=r"data\.mix takes entries by name"):
+        settings_given("run", "data.mix=[a.jsonl,b.jsonl]")
+
+
 def test_an_experiment_of_ones_own_may_sweep_and_name_the_home_folder(home):
     Path("mine/experiment").mkdir(parents=True)
     Path("mine/experiment/two.yaml").write_text("# @package _global_\nout: ~/two\nhydra: {mode: MULTIRUN}")
