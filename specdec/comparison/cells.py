@@ -24,7 +24,7 @@ from specdec.evaluation.summary import require_lossless, timing_doubt
 from specdec.jobs.evaluation import measure_drafter
 from specdec.jobs.job import Job
 from specdec.jobs.resuming import evaluation_settings, model_fingerprint
-from specdec.jobs.settings import Settings
+from specdec.jobs.settings import DataSettings, Settings
 from specdec.jobs.sources import is_self_made
 from specdec.jobs.training_job import TrainingJob
 from specdec.storage.files import read_json, write_text, writing
@@ -47,7 +47,7 @@ DRAFTERS_ENGINE_KEYS = (
 class DataSet:
     def __init__(self, entry: Entry, common: TrainingJob) -> None:
         self.entry, self.common, self.is_held_out = entry, common, entry.name == HELD_OUT
-        self.job = common if self.is_held_out else Job(with_own_file(entry), common.frontend)
+        self.job = common if self.is_held_out else Job(with_own_file(entry, common.settings.data), common.frontend)
         self.samples: list[Sample] = []
 
     def choose(self, trained: set[str]) -> None:
@@ -81,11 +81,14 @@ class DataSet:
         return encoded
 
 
-def with_own_file(entry: Entry) -> Settings:
+def with_own_file(entry: Entry, training: DataSettings) -> Settings:
     """Prompts that the target writes for a set must not take the place of those that it wrote for training."""
     settings, data = entry.settings, entry.settings.data
     if not is_self_made(data) or data.self_file:
         return settings
+    # Where rounding made one differ from its twin, it would pass for a prompt that no drafter has seen.
+    are_twins = is_self_made(training) and (data.self_seed, data.topics) == (training.self_seed, training.topics)
+    require(not are_twins, "these would be the training prompts again: give the entry another data.self_seed.")
     path = Path(settings.out, f"self_prompts.{slug(entry.label)}.jsonl")
     return replace(settings, data=replace(data, self_file=str(path)))
 

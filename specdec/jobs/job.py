@@ -25,7 +25,7 @@ from specdec.errors import require
 from specdec.hardware import choose_device, choose_dtype
 from specdec.jobs.self_prompts import SelfPrompts
 from specdec.jobs.settings import Settings
-from specdec.jobs.sources import read_source, sources_of, weights_of
+from specdec.jobs.sources import read_source, sources_of, weights_of, with_own_keys
 from specdec.sampling.params import SamplingParams
 from specdec.targets.config import read_target_config
 from specdec.targets.frontend import EncodedPrompt, Frontend
@@ -71,11 +71,13 @@ class Job:
 
     def read_sources(self, bad_rows: BadRows) -> dict[str, list[Sample]]:
         """All but the one that the target writes."""
-        prompt, data = self.settings.prompt, self.settings.data
+        prompt, data, edge = self.settings.prompt, self.settings.data, self.settings.target.page_edge
         if prompt is None:
-            stored = {name: source for name, source in self.sources.items() if not source.self_made}
-            edge = self.settings.target.page_edge
-            return {name: read_source(source, self.frontend, bad_rows, edge) for name, source in stored.items()}
+            samples = {}
+            for name in (name for name, source in self.sources.items() if not source.self_made):
+                with with_own_keys(name):
+                    samples[name] = read_source(self.sources[name], self.frontend, bad_rows, edge)
+            return samples
         require(data.path is None, "Give prompt= or data.path=, not both. Pages take theirs from data.instruction=.")
         require(not (data.self_made or data.mix), "Give prompt= without data=self or data.mix.")
         extras = extras_of([], data.chat_template_kwargs)

@@ -27,7 +27,6 @@ from specdec.progress import progress_bar
 from specdec.sampling.params import SamplingParams
 from specdec.storage.files import check_version, first_difference, read_json, write_json, writing
 from specdec.storage.hub import fingerprint
-from specdec.storage.journal import whole_lines
 from specdec.targets.frontend import Frontend
 from specdec.targets.target import Target
 
@@ -54,6 +53,7 @@ class PromptFile:
         self.count: int | None = None  # that it is meant to reach
         self.prompts: list[str] = []
         self.tries = self.size = 0  # the size is in bytes, of the rows that were read
+        self.lacks_line_end = False
         if not path.exists():
             return
         difference: str | None = f"settings that {self.record.name} no longer holds"
@@ -66,17 +66,25 @@ class PromptFile:
         require(overwrite or not difference, f"{path} was made with {difference}: {advice}")
 
     def read(self) -> None:
-        for number, line in enumerate(whole_lines(self.path), 1):
+        """A user may have edited it, and added rows that have only a prompt."""
+        try:
+            lines = self.path.read_bytes().splitlines(keepends=True)
+        except OSError as error:
+            raise SpecdecError(f"{self.path} cannot be read ({error.strerror}): mend that.") from None
+        for number, line in enumerate(lines, 1):
+            is_ended = line.endswith((b"\n", b"\r"))
             try:
                 if line.strip():
                     self.note(json.loads(line))
             except (ValueError, TypeError, LookupError, AttributeError):
-                raise SpecdecError(f"{self.path}:{number} is damaged: delete that line, or the file.") from None
+                require(not is_ended, f"{self.path}:{number} is damaged: delete that line, or the file.")
+                return  # half a row, which a kill left
             self.size += len(line)
+            self.lacks_line_end = not is_ended
 
     def note(self, row: dict[str, Any]) -> None:
         self.prompts.append(row["prompt"].strip())
-        self.tries = max(self.tries, row["try"] + 1)
+        self.tries = max(self.tries, int(row.get("try", -1)) + 1)
 
     @property
     def rows(self) -> int:
@@ -91,6 +99,7 @@ class PromptFile:
             write_json(self.record, {"format_version": FORMAT_VERSION, "made_with": self.made_with, "count": count})
             with self.path.open("ab") as file:
                 file.truncate(self.size)
+                file.write(b"\n" if self.lacks_line_end else b"")
 
     @contextmanager
     def appending(self) -> Iterator[Callable[[dict[str, Any]], None]]:

@@ -2,6 +2,8 @@
 
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -32,6 +34,16 @@ def read_source(
         columns = replace(columns, keeps_old_reasoning=keeps_old_reasoning(template))
     path = data.path or DEFAULT_PROMPTS
     return read_samples(path, data.instruction, columns, data.subset, data.split, bad_rows, page_edge)
+
+
+@contextmanager
+def with_own_keys(name: str) -> Iterator[None]:
+    """A fault in a source of a mix must not advise data.path=, which is refused beside one."""
+    try:
+        yield
+    except SpecdecError as error:
+        keys = rf"(?<![\w/.])data\.(?=({'|'.join(TEXT_KEYS)})\b)"
+        raise SpecdecError(re.sub(keys, lambda _: f"data.mix.{name}.", str(error)) if name else str(error)) from None
 
 
 def keeps_old_reasoning(template: ChatTemplate) -> bool:

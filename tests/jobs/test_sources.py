@@ -109,6 +109,14 @@ def test_a_killed_run_goes_on_to_the_same_file(job_of):
     assert ids(job_of(*SELF, "data.self_prompts=15").samples)[:12] == whole
 
 
+@pytest.mark.parametrize("line_end", ["\r", "\r\n"])
+def test_an_edited_file_keeps_its_rows(job_of, line_end):
+    first = texts(job_of(*SELF).samples)
+    FILE.write_bytes(line_end.join([*FILE.read_text().splitlines()[2:], '{"prompt": "Mine"}']).encode())
+    now = texts(job_of(*SELF).samples)
+    assert now[:11] == [*first[2:], "Mine"] and now[11] not in first
+
+
 def test_prompts_of_other_settings_are_replaced_only_on_request(job_of):
     first = ids(job_of(*SELF).samples)
     with pytest.raises(SpecdecError, match=r"made with data\.self_seed=0, not 1"):
@@ -149,7 +157,7 @@ def test_a_target_that_repeats_itself_is_stopped(job_of):
         ([*SELF, "data.path=a.txt"], "unset data.path"),
         (["data=self", "data.topics=absent.yaml"], "Cannot read absent.yaml"),
         (["data.self_prompts=5"], "add data=self"),
-        (["data.mix.self={}", "data.mix.b.path=absent.txt"], "absent.txt does not exist"),
+        (["data.mix.self={}", "data.mix.b.path=absent.txt"], "absent.txt does not exist; point data.mix.b.path="),
         (["data=self", "data.mix.b.path=b.txt"], "name every source there"),
         (["data.mix.self.weight=1", "data.mix.b.path=b.txt"], "data.mix.b has no weight"),
         (["data.mix.self.weight=0"], "give a number above 0"),
@@ -220,3 +228,5 @@ def test_a_comparison_writes_its_test_prompts_beside_the_training_ones(common, c
     lists = ["compare.drafters=[ngram]", fresh.replace("[", "[held-out, ")]
     assert command_line([], [])("compare", *common, *SELF, *small, *lists)[0] == 0
     assert [len(path.read_text().splitlines()) for path in (FILE, Path("out/self_prompts.self.jsonl"))] == [12, 3]
+    status, _, log = command_line([], [])("compare", *common, *SELF, *small, fresh.replace("seed=1", "seed=0"))
+    assert status == 2 and "training prompts again" in log
