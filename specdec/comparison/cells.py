@@ -193,7 +193,7 @@ class Evaluations:
 def cell_settings(job: Job, cell: Cell) -> dict[str, Any]:
     """All that its figures depend on."""
     path, code = cell.contender.path, job.settings.drafter.code
-    made_with = evaluation_settings(job, cell.data.samples, None if code else path) | {"timed": "spread evenly"}
+    made_with = evaluation_settings(job, cell.data.samples, None if code else path) | {"timed": "typical prompts"}
     if code:  # where `evaluate` would always measure again
         folder = drafter_folder(path) if path and is_trainable(job.settings.drafter) else None
         weights = folder and model_fingerprint(folder, folder)

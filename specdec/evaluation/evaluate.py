@@ -1,9 +1,9 @@
 """Acceptance, speed and losslessness of a drafter, all through the engine."""
 
-import re
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from specdec.errors import require, require_positive
 from specdec.evaluation.acceptance import measure_acceptance
 from specdec.evaluation.differences import Pair, find_differences
 from specdec.evaluation.shared import Shared, kept_engine
+from specdec.evaluation.timed_prompts import typical_prompts
 from specdec.evaluation.timing import Decoded, decode, speed_of, transformers_speed
 from specdec.hardware import describe_device
 from specdec.keys import PathText, defaults
@@ -120,15 +121,17 @@ def evaluate(
         measure_acceptance([outputs[i].step_lengths for i in indices], block_size) for indices in (counted, drafted)
     )
 
-    # By plain decoding's outputs, so that every drafter is timed on the same prompts.
+    # By plain decoding's outputs, so that they suit every drafter that shares those.
     stepped = [i for i, output in enumerate(outputs_of(everything.plain)) if len(output.token_ids) > 1] or drafted
     timable = tuple([i for i in stepped if not is_loop(decoded[everything.plain][i].token_ids, is_page[i])] or stepped)
+    choose = partial(typical_prompts, {i: outputs[i].step_lengths for i in timable}, names, length=acceptance.length)
 
     def time_each_batch_size(hints: bool) -> list[dict[str, Any]]:
         speeds = []
         for batch in dict.fromkeys(min(size, len(timable)) for size in settings.batch_sizes):  # as full as it can be
             count = max(settings.timed_prompts, PROMPTS_PER_SLOT * batch if batch > 1 else 1)
-            run = Run(spread_evenly(timable, names, count), batch, automatic=engine.draft == "auto", hints=hints)
+            timed = recall_plain(f"{count} timed prompts", partial(choose, count))  # a table's first drafter chooses
+            run = Run(tuple(timed), batch, automatic=engine.draft == "auto", hints=hints)
             speeds.append(compare_speeds(batch, outputs_of(run.plain), outputs_of(run)))
         return speeds
 
@@ -170,19 +173,6 @@ def evaluate(
         "differences": differences,
         "outputs": described,
     }
-
-
-def spread_evenly(numbers: Sequence[int], names: Sequence[str], count: int) -> tuple[int, ...]:
-    """At even steps through the data, in which a name such as a.jsonl:12 gives the place.
-
-    Data is often sorted by topic or document, and a small random draw may come mostly from one of them.
-    """
-
-    def place(number: int) -> list[str | int]:
-        return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", names[number]))]
-
-    ordered, count = sorted(numbers, key=place), min(count, len(numbers))
-    return tuple(sorted(ordered[(2 * step + 1) * len(ordered) // (2 * count)] for step in range(count)))
 
 
 def compare_speeds(size: int, plain: list[Decoded], drafted: list[Decoded]) -> dict[str, Any]:

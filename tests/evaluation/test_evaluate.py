@@ -12,8 +12,9 @@ from specdec.data.samples import TextSample
 from specdec.engine.settings import EngineSettings
 from specdec.evaluation.acceptance import measure_acceptance
 from specdec.evaluation.differences import Pair, find_differences, tie_bound
-from specdec.evaluation.evaluate import EvaluateSettings, evaluate, spread_evenly
+from specdec.evaluation.evaluate import EvaluateSettings, evaluate
 from specdec.evaluation.summary import require_lossless, timing_doubt
+from specdec.evaluation.timed_prompts import typical_prompts
 from specdec.targets.frontend import EncodedPrompt
 from specdec.targets.target import load_target
 
@@ -49,11 +50,16 @@ def test_a_scripted_drafter_is_measured_exactly(target):
     assert [(speed["batch_size"], speed["prompts"]) for speed in result["speeds"]] == [(1, 2), (2, 3)]
 
 
-def test_the_timed_prompts_come_from_all_over_the_data():
-    lines = np.random.default_rng(0).permutation(80) + 1  # as a set is shuffled, and sorted by topic in tens
-    names = [f"a.jsonl:{line}" for line in lines]
-    assert sorted(lines[list(spread_evenly(range(80), names, 8))]) == list(range(6, 80, 10))
-    assert spread_evenly([5, 2, 9], names, 8) == (2, 5, 9)
+def test_the_timed_prompts_are_typical_and_come_from_all_over_the_data():
+    random = np.random.default_rng(0)
+    lines = random.permutation(80)  # a set is shuffled, and its file is sorted by topic in tens
+    names = [f"a.jsonl:{line + 1}" for line in lines]
+    steps = {number: [random.integers(1, 9)] * random.integers(5, 100) for number in range(80)}
+    whole = np.concatenate(list(steps.values())).mean()
+    timed = typical_prompts(steps, names, 8, whole)
+    assert sorted(lines[timed] // 10) == list(range(8))
+    assert np.concatenate([steps[number] for number in timed]).mean() == pytest.approx(whole, rel=0.01)
+    assert typical_prompts({5: [1], 2: [], 9: [3]}, names, 8, whole) == [2, 5, 9]
 
 
 def test_untypical_timed_prompts_are_pointed_out(target):
