@@ -100,7 +100,7 @@ class ParseJob(Job):
 
 
 class Writer:
-    """Writes each document as soon as the folder has its last page, which for some is at once."""
+    """Has each document joined once the folder has its last page. A worker's text is written when a page next ends."""
 
     def __init__(self, folder: Folder, documents: list[Document], workers: Executor) -> None:
         self.folder, self.documents, self.workers = folder, documents, workers

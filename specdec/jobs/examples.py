@@ -54,12 +54,7 @@ def response_file(job: TrainingJob) -> ResponseFile:
 
 
 def given_responses(job: TrainingJob) -> GivenResponses:
-    given = GivenResponses(job.parts[0], job.frontend, job.settings.engine.max_len or job.frontend.config.max_positions)
-    if given.room:
-        log.warning(
-            "Cut %d of %d responses at the context limit, %d tokens.", len(given.room), len(given), given.longest
-        )
-    return given
+    return GivenResponses(job.parts[0], job.frontend, job.settings.engine.max_len or job.frontend.config.max_positions)
 
 
 def answer_prompts(

@@ -76,9 +76,10 @@ class PromptFile:
             try:
                 if line.strip():
                     self.note(json.loads(line))
-            except (ValueError, TypeError, LookupError, AttributeError):
-                require(not is_ended, f"{self.path}:{number} is damaged: delete that line, or the file.")
-                return  # half a row, which a kill left
+            except (ValueError, TypeError, LookupError, AttributeError) as error:
+                is_half_a_row = not is_ended and isinstance(error, json.JSONDecodeError | UnicodeDecodeError)
+                require(is_half_a_row, f"{self.path}:{number} is damaged: delete that line, or the file.")
+                return  # a kill left it
             self.size += len(line)
             self.lacks_line_end = not is_ended
 

@@ -4,10 +4,12 @@ import multiprocessing
 import os
 import signal
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
 from contextlib import contextmanager
 from threading import Thread
 from typing import Any
+
+from specdec.errors import SpecdecError
 
 MOST_WORKERS = 4  # a page takes one of them about 15 ms
 
@@ -34,6 +36,8 @@ def page_workers(count: int) -> Iterator[Executor]:
     try:
         workers.submit(int).result()  # the first task forks them all, which is safe only before other threads start
         yield workers
+    except BrokenExecutor:
+        raise SpecdecError("A worker was killed, perhaps for want of memory: run this again, and it goes on.") from None
     finally:
         workers.shutdown(cancel_futures=True)
 

@@ -110,7 +110,8 @@ class Stages(Journal[Stage]):
 
     def difference_from(self, header: dict[str, Any]) -> str | None:
         """A key that only one side has counts too, since settings such as drafter.options take any keys."""
-        is_same = json.dumps(header.get("made_with")) == json.dumps(self.made_with)
+        as_stored = json.loads(json.dumps(self.made_with))  # with only strings for keys, so that they sort
+        is_same = json.dumps(header.get("made_with"), sort_keys=True) == json.dumps(as_stored, sort_keys=True)
         return super().difference_from(header) or (None if is_same else "other settings")
 
     def recall(self, name: str, compute: Callable[[], Any]) -> Any:

@@ -1,25 +1,21 @@
 """The responses in a server's record. The target wrote them, so it need only read them again for their features."""
 
-import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 
 from specdec.data.lengths import PromptLengths
 from specdec.data.loops import is_loop
 from specdec.data.samples import Sample
 from specdec.data.values import is_token_id
 from specdec.errors import require
+from specdec.training.given import ResponsesInData
 from specdec.training.regenerate import Response
 
-log = logging.getLogger(__name__)
 
-
-class ServedResponses(Mapping[str, Response]):
-    """By sample id, for the samples that come from a record."""
+class ServedResponses(ResponsesInData):
+    """For the samples that come from a record."""
 
     def __init__(self, samples: Iterable[Sample], lengths: PromptLengths) -> None:
-        self.samples: dict[str, Sample] = {}
-        self.room: dict[str, int] = {}  # for those that the context cuts short
-        self.longest = 0  # no prompt and its response together are longer
+        super().__init__()
         size = lengths.frontend.config.vocab_size
         for sample in samples:
             if (tokens := sample.served()) is None or sample.id in self.samples:
@@ -32,20 +28,8 @@ class ServedResponses(Mapping[str, Response]):
             if bound > lengths.limit and (room := lengths.limit - lengths.measure(sample)) < len(tokens):
                 self.room[sample.id] = room
             self.longest = max(self.longest, min(bound, lengths.limit))
-        if self.room:
-            log.warning(
-                "Cut %d of %d responses at the context limit, %d tokens.", len(self.room), len(self), self.longest
-            )
+        self.warn_of_cuts()
 
     def __getitem__(self, id: str) -> Response:
         tokens = [*map(int, self.samples[id].served() or ())][: self.room.get(id)]
         return Response(id, self.samples[id].name, tokens, "", "loop" if is_loop(tokens, page=False) else "stop")
-
-    def __contains__(self, id: object) -> bool:
-        return id in self.samples
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.samples)
-
-    def __len__(self) -> int:
-        return len(self.samples)

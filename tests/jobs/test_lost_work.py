@@ -216,6 +216,11 @@ def test_stages_are_not_recalled_once_an_option_has_come_or_gone(tmp_path, befor
     assert [recall(before, 1), recall(before, 2), recall(after, 3)] == [1, 1, 3]
 
 
+def test_stages_are_recalled_whatever_the_order_of_the_settings(tmp_path):
+    assert Stages(tmp_path / "stages.jsonl", {"a": 1, "b": {2: 0, "c": 0}}).recall("pass", lambda: 1) == 1
+    assert Stages(tmp_path / "stages.jsonl", {"b": {"c": 0, 2: 0}, "a": 1}).recall("pass", lambda: 2) == 1
+
+
 def test_quantize_repeats_only_its_comparisons_for_another_drafter(command):
     keys = [*QUANT, "quant=fp8", "quant.decode=true"]
     keys += ["drafter=custom", "drafter.code=specdec.drafters.ngram:NgramDrafter"]

@@ -117,6 +117,14 @@ def test_an_edited_file_keeps_its_rows(job_of, line_end):
     assert now[:11] == [*first[2:], "Mine"] and now[11] not in first
 
 
+def test_a_whole_last_row_without_a_prompt_is_named_and_kept(job_of):
+    job_of(*SELF)
+    FILE.write_bytes(edited := FILE.read_bytes() + b'{"text": "Mine"}')
+    with pytest.raises(SpecdecError, match=":13 is damaged"):
+        job_of(*SELF)
+    assert FILE.read_bytes() == edited
+
+
 def test_prompts_of_other_settings_are_replaced_only_on_request(job_of):
     first = ids(job_of(*SELF).samples)
     with pytest.raises(SpecdecError, match=r"made with data\.self_seed=0, not 1"):

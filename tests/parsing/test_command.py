@@ -1,6 +1,7 @@
 """`specdec parse`, on a tiny target. Most tests put a script in the place of its engine."""
 
 import json
+import os
 import runpy
 import shutil
 import subprocess
@@ -13,11 +14,12 @@ from docling_core.types.doc.document import DoclingDocument
 from PIL import Image, ImageDraw
 from tiny_vision import save_image_target, write_pdf
 
-from specdec import cli
+from specdec import SpecdecError, cli
 from specdec.commands import parse as parse_command
 from specdec.parsing import views
 from specdec.parsing.formats import paragraphs
 from specdec.parsing.views import NEARLY_BLANK_EDGES
+from specdec.parsing.workers import page_workers
 
 PROSE = "Maintainers sign every release\nwith their own key, and then\na daemon checks the signature\n"
 PROSE += "before anything else happens\non our machines."
@@ -327,6 +329,11 @@ def test_workers_give_the_same_documents(run, engine, format):
         written.append(files("*.md" if format == "markdown" else "*.json"))
         shutil.rmtree("parsed")
     assert len(written[0]) == 4 and written[0] == written[1]
+
+
+def test_a_worker_that_dies_is_one_line():
+    with pytest.raises(SpecdecError, match="A worker was killed"), page_workers(1) as workers:
+        workers.submit(os._exit, 1).result()
 
 
 def test_workers_end_when_their_parent_is_killed():
