@@ -118,7 +118,7 @@ def test_an_edited_file_keeps_its_rows(job_of, line_end):
 
 
 def test_a_whole_last_row_without_a_prompt_is_named_and_kept(job_of):
-    job_of(*SELF)
+    assert len(job_of(*SELF).samples) == 12
     FILE.write_bytes(edited := FILE.read_bytes() + b'{"text": "Mine"}')
     with pytest.raises(SpecdecError, match=":13 is damaged"):
         job_of(*SELF)
