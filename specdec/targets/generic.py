@@ -38,8 +38,8 @@ class GenericDecoder(Decoder):
         self.config, self.ops, self.body = config, ops, model.base_model
         self.cache_shapes: list[tuple[int, int]] = []  # kv heads and head size, for each call of attention
         text, head = config.source.get_text_config(), model.get_output_embeddings()
-        # A hybrid's class, as Granite 4's, would also make its recurrent layers' mask, which reads the device.
-        is_plain_hybrid = model._is_stateful and set(text.layer_types) == {"full_attention"}
+        # Granite 4's class is a hybrid's, and would also make its recurrent layers' mask, which reads the device.
+        is_plain_hybrid = text.model_type == "granitemoehybrid" and set(text.layer_types) == {"full_attention"}
         self.masks = {"full_attention": CausalMask(None)} if is_plain_hybrid else None
         self.embed_tokens = DeferredEmbedding(config.vocab_size, config.shape.hidden, device="meta")
         self.embed_tokens.weight = model.get_input_embeddings().weight

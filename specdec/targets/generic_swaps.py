@@ -64,7 +64,7 @@ def normalize(ops: Ops, gain: Tensor, eps: float, x: Tensor) -> Tensor:
 
 def attention_for(module: nn.Module, ops: Ops) -> Callable | None:
     """The module's own code, in which the name of its family's rotation means ours, if the two prove to agree."""
-    code = type(module).forward
+    code = inspect.unwrap(type(module).forward)  # later releases wrap it, to take an argument by its old name too
     if ROTATION not in code.__code__.co_names or not turns_halves(theirs := code.__globals__[ROTATION]):
         return None
     names = code.__globals__ | {ROTATION: partial(rotate, ops, theirs)}
