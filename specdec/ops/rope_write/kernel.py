@@ -31,7 +31,7 @@ def rotate_heads(
 ) -> None:
     head, channel = tl.arange(0, BLOCK_H)[:, None], tl.arange(0, BLOCK_D)[None, :]
     present, turns, leads = (head < HEADS) & (channel < DIM), channel < 2 * HALF, channel < HALF
-    partner = channel + tl.where(leads, HALF, -HALF)
+    partner = (channel + HALF) % (2 * HALF)  # not by `where`, after which Triton 3.9 loads one channel at a time
     angle = channel - tl.where(leads, 0, HALF)
     own = tl.load(source + head * head_stride + channel, present, 0.0).to(tl.float32)
     other = tl.load(source + head * head_stride + partner, present & turns, 0.0).to(tl.float32)
