@@ -10,7 +10,7 @@ from time import perf_counter
 from typing import Any
 
 from specdec.comparison.contenders import Contender, slug, surviving, varied
-from specdec.comparison.settings import HELD_OUT, Entry
+from specdec.comparison.settings import DRAFTERS_ENGINE_KEYS, HELD_OUT, Entry
 from specdec.data.samples import Sample, digest
 from specdec.data.split import select_samples
 from specdec.drafters.checkpoint import Checkpoint, drafter_folder
@@ -34,14 +34,6 @@ from specdec.targets.frontend import EncodedPrompt
 log = logging.getLogger(__name__)
 
 PLAIN_FOLDER = "plain-decoding"
-DRAFTERS_ENGINE_KEYS = (
-    "draft",
-    "tree_nodes",
-    "lookup",
-    "drafter_format",
-    "drafter_head_format",
-    "drafter_cache_format",
-)
 
 
 class DataSet:

@@ -10,6 +10,14 @@ from specdec.keys import defaults
 DEFAULTS = defaults("compare")
 HELD_OUT = "held-out"  # in compare.data, the part of `data` that no drafter is trained on
 DRAFTERS_DATA_KEYS = ("max_train", "train_documents", "variants", "variant_kinds")  # none changes that part
+DRAFTERS_ENGINE_KEYS = (
+    "draft",
+    "tree_nodes",
+    "lookup",
+    "drafter_format",
+    "drafter_head_format",
+    "drafter_cache_format",
+)
 
 
 @dataclass

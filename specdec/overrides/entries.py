@@ -11,7 +11,7 @@ from hydra import compose
 from hydra.errors import MissingConfigException
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from specdec.comparison.settings import DRAFTERS_DATA_KEYS, HELD_OUT, CompareSettings, Entry
+from specdec.comparison.settings import DRAFTERS_DATA_KEYS, DRAFTERS_ENGINE_KEYS, HELD_OUT, CompareSettings, Entry
 from specdec.drafters.code import find_code
 from specdec.drafters.methods import is_method, is_trainable
 from specdec.errors import SpecdecError, require
@@ -21,7 +21,7 @@ from specdec.overrides.mapping import dotted, set_values
 from specdec.overrides.schema import Schema
 from specdec.overrides.words import ESCAPE, KEY, QUOTED, TEXTS, key_of, list_value, parsed, spelled, unescaped
 
-DRAFTER_KEYS = r"drafter\..+|train\..+|engine\.(draft|tree_nodes|lookup|drafter_format|drafter_(head|cache)_format)"
+DRAFTER_KEYS = rf"drafter\..+|train\..+|engine\.({'|'.join(DRAFTERS_ENGINE_KEYS)})"
 DRAFTER_KEYS += rf"|data\.({'|'.join(DRAFTERS_DATA_KEYS)})"
 SET_KEYS = r"data\..+|evaluate\.(prompts|timed_prompts|simulated_scans)|sampling\.max_tokens"
 # They say how the features are made, which all drafters share.
