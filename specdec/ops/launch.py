@@ -2,7 +2,9 @@
 
 From Hopper on, a kernel can be put on the GPU while the one before it still runs: programmatic dependent launch. That
 hides the gap between two launches, and lets a GEMM fetch its weights ahead. A kernel that is launched `early` must call
-`wait_for_inputs` before it reads or writes anything else, on every path.
+`wait_for_inputs` before it reads or writes anything else, and at least one of its programs must get there.
+
+Only a `Batch` and its page table may be read sooner. So a kernel that writes those lets no other start before it ends.
 """
 
 from collections.abc import Callable
@@ -33,10 +35,18 @@ def launcher(kernel: triton.JITFunction, *grid: int, early: bool = True, fuses: 
 
 
 @triton.jit
-def wait_for_inputs() -> None:
+def launch_next() -> None:
     EARLY: tl.constexpr = False if INTERPRETED else cuda_capability_geq(9)
     if EARLY:
         gdc_launch_dependents()
+
+
+@triton.jit
+def wait_for_inputs(LAUNCHES_NEXT: tl.constexpr = True) -> None:
+    EARLY: tl.constexpr = False if INTERPRETED else cuda_capability_geq(9)
+    if LAUNCHES_NEXT:
+        launch_next()
+    if EARLY:
         gdc_wait()
 
 

@@ -15,11 +15,12 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.errors import SpecdecError
+from specdec.ops.attention.pages import cell_of, prefetch
 from specdec.ops.batch import Batch, lineage
 from specdec.ops.card import Card, card_of
 from specdec.ops.formats import Activations, InputFormat
 from specdec.ops.formats_kernel import channels_per_program, new_output, store_output, warps_for
-from specdec.ops.launch import dense_rows, launcher, wait_for_inputs
+from specdec.ops.launch import dense_rows, launch_next, launcher, wait_for_inputs
 from specdec.ops.quantize.kernel import quantize
 
 MAX_SPLITS = 32
@@ -34,7 +35,7 @@ class Launch(NamedTuple):
     queries: int  # per tile
     keys: int  # per tile, at most
     warps: int
-    stages: int  # shared between the page lookup and the load that depends on it: 3 fetch one tile ahead, 5 two
+    stages: int  # 2 fetch one tile ahead, and 3 two
     programs: int  # how many fill the GPU
     registers: int | None = None  # per thread; left alone, the compiler takes so many that fewer programs share an SM
     keys_per_split: int = 256  # of the longest sequence; with fewer, combining costs more than splitting saves
@@ -56,7 +57,7 @@ def choose_launch(queries: int, dim: int, element_size: int, card: Card) -> Laun
 
 def shared_bytes(launch: Launch, dim: int, element_size: int, card: Card) -> int:
     """What Triton sets aside: the queries, their scores, the tiles of keys and values in flight, and a little more."""
-    tiles = launch.stages // 2 + card.has_async_products  # such a product holds on to its tile while more arrive
+    tiles = launch.stages - 1 + card.has_async_products  # such a product holds on to its tile while more arrive
     heads = launch.queries + 2 * tiles * launch.keys
     return (heads * triton.next_power_of_2(dim) + launch.queries * launch.keys) * element_size + 1024
 
@@ -65,14 +66,14 @@ def tuned_launch(queries: int, dim: int, element_size: int) -> Launch:
     """Each distinct tile is a compilation, so they are few."""
     small_heads, large_heads = dim <= 64, dim > 128
     if element_size == 4:  # exact float32 products bypass the tensor cores, and larger tiles would spill
-        return Launch(16, 16 if large_heads else 32, 4 if small_heads else 8, 3, 256)
+        return Launch(16, 16 if large_heads else 32, 4 if small_heads else 8, 2, 256)
     if queries <= 16 or dim > 256:  # more rows of such heads would fit neither registers nor tensor memory
-        return Launch(16, 64, 4, 5, 128 if large_heads else 512, 80 if small_heads else None)
+        return Launch(16, 64, 4, 3, 128 if large_heads else 512, 80 if small_heads else None)
     if queries <= 256:
         if small_heads:
-            return Launch(64, 64, 4, 5, 256, 168, keys_per_split=384)
-        return Launch(64, 32, 4, 5, 128) if large_heads else Launch(64, 64, 4, 5, 256)
-    return Launch(128, 32 if large_heads else 64, 8, 5, 128, 128 if small_heads else None)
+            return Launch(64, 64, 4, 3, 256, 168, keys_per_split=384)
+        return Launch(64, 32, 4, 3, 128) if large_heads else Launch(64, 64, 4, 3, 256)
+    return Launch(128, 32 if large_heads else 64, 8, 3, 128, 128 if small_heads else None)
 
 
 @triton.jit(
@@ -110,7 +111,7 @@ def attention_kernel(
     BLOCK_D: tl.constexpr,
 ) -> None:
     """The query at index i sees the keys from i - behind to i + ahead, and in a tree only those of its path."""
-    wait_for_inputs()
+    launch_next()
     row, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     split = tl.program_id(2)
     # Late queries see the most keys, so they go first and short programs fill in at the end.
@@ -120,13 +121,14 @@ def attention_kernel(
     offset = tl.load(offsets + row)
     count = (tl.load(offsets + row + 1) - offset).to(tl.int32)
     if first_query >= count * GROUP:
+        if tl.program_id(0) + tl.program_id(1) + split == 0:  # the others make room
+            wait_for_inputs()
         return
 
     packed = first_query + tl.arange(0, BLOCK_Q)
     token, head = packed // GROUP, kv_head * GROUP + packed % GROUP
     channel = tl.arange(0, BLOCK_D)[None, :]
     is_query = (token < count)[:, None] & (channel < DIM)
-    query = tl.load(q + ((offset + token) * q_stride + head * q_head_stride)[:, None] + channel, is_query, 0.0)
 
     # Some query of the tile sees the keys in [begin, end), and all of them see those in [common_begin, common_end).
     length = start + count
@@ -141,7 +143,12 @@ def attention_kernel(
     tiles_per_split = tl.cdiv(tl.cdiv(end, BLOCK_K) - begin // BLOCK_K, splits)
     first_tile = begin // BLOCK_K + split * tiles_per_split
     end_tile = tl.minimum(first_tile + tiles_per_split, tl.cdiv(end, BLOCK_K))
+    if first_tile < end_tile:
+        end_key = tl.minimum(end_tile * BLOCK_K, end)
+        prefetch(keys, values, pages, kv_head, first_tile * BLOCK_K, end_key, KV_HEADS, DIM, PAGE_SIZE)
 
+    wait_for_inputs()
+    query = tl.load(q + ((offset + token) * q_stride + head * q_head_stride)[:, None] + channel, is_query, 0.0)
     if ancestors is not None:
         path = tl.load(ancestors + offset + token, token < count, 0)
         oldest = tl.load(indices + offset + token, token < count, 0).to(tl.int32) - behind
@@ -155,7 +162,7 @@ def attention_kernel(
     weighted = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
     for tile in range(first_tile, end_tile):
         first_key = tile * BLOCK_K
-        cell = tl.load(pages + first_key // PAGE_SIZE).to(tl.int64) * PAGE_SIZE + first_key % PAGE_SIZE
+        cell = cell_of(pages, first_key, end, PAGE_SIZE)
         is_key = (in_tile < length - first_key)[:, None] & (channel < DIM)  # a weight of 0 would not hide a NaN
         key = tl.load(keys + cell * (KV_HEADS * DIM) + tile_elements, is_key, 0.0).to(query.dtype)
         value = tl.load(values + cell * (KV_HEADS * DIM) + tile_elements, is_key, 0.0).to(query.dtype)

@@ -41,7 +41,7 @@ def window_kernel(
     draw_indices: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    wait_for_inputs()
+    wait_for_inputs(LAUNCHES_NEXT=False)
     row, step = tl.program_id(0), tl.arange(0, BLOCK)
     token, present = row * width + step, step < width
     slot = tl.load(slots + row)
