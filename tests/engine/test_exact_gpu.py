@@ -68,7 +68,7 @@ def test_logits_are_the_same_bits_however_they_are_reached(kind, tmp_path):
 def test_the_comparison_fails_if_the_splits_move(tmp_path, monkeypatch):
     baseline = baseline_of("dense", tmp_path)
     assert baseline.differences() == 0
-    monkeypatch.setattr(exact, "first_split_keys", lambda dim: 320)
+    monkeypatch.setattr(exact, "SPLIT_KEYS", 320)
     assert baseline.differences() > 0
 
 

@@ -13,6 +13,7 @@ from specdec.cache.pages import CacheLayout
 from specdec.cache.recurrent import ScanCache
 from specdec.ops import nvrtc
 from specdec.ops.attention import exact
+from specdec.ops.attention.exact_tree import path_cells
 from specdec.ops.batch import Batch, lineage, locate
 from specdec.ops.card import HOPPER
 from specdec.ops.delta import DeltaShape
@@ -64,7 +65,7 @@ class Sequence:
 
 @pytest.fixture
 def short_splits(monkeypatch):
-    monkeypatch.setattr(exact, "first_split_keys", lambda dim: 32)
+    monkeypatch.setattr(exact, "SPLIT_KEYS", 32)
 
 
 @pytest.mark.parametrize("window", [None, 45])
@@ -74,14 +75,21 @@ def test_attention_is_the_same_in_a_prompt_a_step_a_chain_and_a_tree(window, dev
         patch.setattr(exact, "fills_the_gpu", lambda *_: True)
         expected = sequence.whole()
     assert_close(expected, sequence.whole(REFERENCES))
-    for tokens, out in (sequence.chains((10, 1), (7, 5)), sequence.tree(8, 8)):
-        assert len(tokens) > 2 and torch.equal(out, expected[tokens])
+    for tokens, out in (sequence.chains((10, 1), (7, 5)), sequence.tree(8, 8), sequence.tree(10, 3)):
+        assert len(tokens) > 1 and torch.equal(out, expected[tokens])
+
+
+def test_a_trees_paths_are_those_of_the_reference(device):
+    batch = rows_batch([1, 0], [70, 3], [9, 9], device)
+    batch.ancestors, batch.cells = random_trees(2, 9).to(device), torch.randperm(18, device=device)
+    batch.indices = (batch.starts[:, None] + lineage(batch.ancestors).sum(2) - 1).flatten()
+    assert torch.equal(path_cells(batch), batch.path_cells)
 
 
 def test_attention_changes_if_the_splits_move(device, short_splits, monkeypatch):
     sequence = Sequence(None, device)
     _, expected = sequence.chains((9, 2))
-    monkeypatch.setattr(exact, "first_split_keys", lambda dim: 64)
+    monkeypatch.setattr(exact, "SPLIT_KEYS", 64)
     _, out = sequence.chains((9, 2))
     assert_close(out, expected)
     assert not torch.equal(out, expected)
@@ -155,10 +163,13 @@ def test_the_cuda_product_of_a_prompt_compiles():
 
 
 def test_the_compiler_keeps_one_order_for_every_kind_of_pass():
-    kernels = kernels_of("ops.compile_exact", 90, 64)
-    attention, scan = ([k for k in kernels if k["kernel"] == f"exact_{name}_kernel"] for name in ("attention", "scan"))
-    assert all(fits(kernel) and kernel["waits"] and not kernel["fused"] for kernel in kernels), kernels
+    kernels = [kernel for kernel in kernels_of("ops.compile_exact", 90, 64) if kernel["kernel"] != "path_cells_kernel"]
+    attention, nodes, scan = (
+        [k for k in kernels if k["kernel"] == f"exact_{name}_kernel"] for name in ("attention", "node", "scan")
+    )
+    # A prompt's program spills some of its second set of sums, so that two share an SM.
+    assert all(fits(kernel, 128) and kernel["waits"] and not kernel["fused"] for kernel in kernels), kernels
     assert len(scan) == 3 and len({kernel["hash"] for kernel in scan}) == 1
     # Warps may be more, as long as they share no row.
-    layouts = [re.sub(r"warpsPerCTA = \[\d+, 1\]", "", layout) for kernel in attention for layout in kernel["sums"]]
-    assert len(layouts) == len({kernel["hash"] for kernel in attention}) == 3 and len(set(layouts)) == 1
+    layouts = [re.sub(r"warpsPerCTA = \[\d+, 1\]", "", own) for kernel in attention + nodes for own in kernel["sums"]]
+    assert len(layouts) == len({kernel["hash"] for kernel in attention + nodes}) == 3 and len(set(layouts)) == 1

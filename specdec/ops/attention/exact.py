@@ -2,7 +2,7 @@
 
 Tiles of keys, and splits of them, begin at fixed indices. Each split is summed from nothing, and the splits are folded
 first to last: by one program as it goes, or by a second kernel if each split has a program. A hidden key adds exactly
-nothing. In a tree, the splits that reach into the window are read node by node, with the path laid out as a chain.
+nothing. In a tree, the second kernel first reads the tiles that reach into the window.
 """
 
 import math
@@ -13,19 +13,30 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from specdec.ops.attention.exact_tree import exact_node_kernel, path_cells
 from specdec.ops.attention.kernel import SMALLEST_DOT, UNBOUNDED, Launch, choose_launch
+from specdec.ops.attention.pages import cell_of, prefetch
+from specdec.ops.attention.sums import (
+    add_tile,
+    finish,
+    fold,
+    fold_splits,
+    no_sums,
+    split_of,
+    split_start,
+    splits_at_once,
+)
 from specdec.ops.batch import Batch
 from specdec.ops.card import Card, card_of
 from specdec.ops.formats import Activations, InputFormat
-from specdec.ops.launch import dense_rows, launcher, wait_for_inputs
+from specdec.ops.launch import dense_rows, launch_next, launcher, wait_for_inputs
 from specdec.ops.quantize.kernel import quantize
 
-NO_PEAK = tl.constexpr(-1e30)  # finite, so that a query with no keys gives no inf - inf
-COMBINED_HEADS = 4  # by one program
-
-
-def first_split_keys(dim: int) -> int:
-    return 128 if dim <= 64 else 256
+SPLIT_KEYS = 256  # in each of the first eight
+COMBINED_CHANNELS = 256  # by one program
+COMBINE_WARPS = 4
+MOST_REGISTERS = 255
+COMBINE_REGISTERS = 128  # left alone, the assembler takes so few that the splits' loads wait for each other
 
 
 def exact_launch(queries: int, dim: int, element_size: int, card: Card) -> Launch:
@@ -33,54 +44,11 @@ def exact_launch(queries: int, dim: int, element_size: int, card: Card) -> Launc
 
     On Hopper those of 64 and of 128 queries are, and smaller ones are not. Other cards get a single tile.
     """
-    launch = choose_launch(max(queries, 64) if card.is_hopper else 64, dim, element_size, card)
-    return launch if launch.queries == 64 else launch._replace(registers=None)  # too few for a second set of sums
-
-
-@triton.jit
-def split_start(split: tl.tensor, SPLIT_KEYS: tl.constexpr) -> tl.tensor:
-    """Splits double in length after every eight, so that a long sequence has few."""
-    return (((8 + split % 8) << (split // 8)) - 8) * SPLIT_KEYS
-
-
-@triton.jit
-def split_of(key: tl.tensor, SPLIT_KEYS: tl.constexpr) -> tl.tensor:
-    """A float's exponent counts the doublings, and the next three bits the splits since."""
-    return ((key // SPLIT_KEYS + 8).to(tl.float32).to(tl.int32, bitcast=True) >> 20) - 8 * 130
-
-
-@triton.jit
-def no_sums(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For each query: its largest score, the total of its weights, and its weighted values."""
-    return tl.full([ROWS], NO_PEAK, tl.float32), tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
-
-
-@triton.jit
-def fold(
-    peak: tl.tensor,
-    total: tl.tensor,
-    weighted: tl.tensor,
-    next_peak: tl.tensor,
-    next_total: tl.tensor,
-    next_weighted: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The sums so far, with those of the next split. If either is `no_sums`, the other comes back unrounded."""
-    new_peak = tl.maximum(peak, next_peak)
-    decay, share = tl.exp2(peak - new_peak), tl.exp2(next_peak - new_peak)
-    weighted = tl.fma(weighted, decay[:, None], next_weighted * share[:, None])
-    return new_peak, tl.fma(total, decay, next_total * share), weighted
-
-
-@triton.jit
-def finish(total: tl.tensor, weighted: tl.tensor, gate: tl.tensor, gate_at: tl.tensor, present: tl.tensor) -> tl.tensor:
-    result = weighted * tl.div_rn(1.0, tl.maximum(total, 1e-30))[:, None]
-    if gate is not None:
-        result *= tl.sigmoid(tl.load(gate + gate_at, present, 0.0).to(tl.float32))
-    return result
+    return choose_launch(max(queries, 64) if card.is_hopper else 64, dim, element_size, card)
 
 
 @triton.jit(
-    do_not_specialize=["table_stride", "behind", "splits", "tree_width"],
+    do_not_specialize=["table_stride", "behind", "splits", "is_tree"],
     do_not_specialize_on_alignment=["slots", "starts", "offsets", "indices", "page_table"],
 )
 def exact_attention_kernel(
@@ -91,7 +59,6 @@ def exact_attention_kernel(
     out: tl.tensor,
     split_peaks: tl.tensor,
     split_totals: tl.tensor,
-    path_cells: tl.tensor,
     slots: tl.tensor,
     starts: tl.tensor,
     offsets: tl.tensor,
@@ -104,7 +71,7 @@ def exact_attention_kernel(
     table_stride: int,
     behind: int,
     splits: int,
-    tree_width: int,
+    is_tree: int,
     SCALE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -115,72 +82,61 @@ def exact_attention_kernel(
     BLOCK_K: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """With `split_peaks`, a program takes one split and `out` its weighted values. Without, it takes them all.
-
-    With `path_cells`, each node of a tree is a row, for the splits that a launch without them leaves out.
-    """
-    wait_for_inputs()
+    """With `split_peaks`, a program takes one split and `out` its weighted values. Without, it takes them all."""
+    launch_next()
     row, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     first_query, split = (tl.num_programs(1) - 1 - tl.program_id(1)) * BLOCK_Q, tl.program_id(2)
-    if path_cells is None:
-        start = tl.load(starts + row).to(tl.int32)
-        offset = tl.load(offsets + row)
-        length = start + (tl.load(offsets + row + 1) - offset).to(tl.int32)
-        idle = (tree_width > 0) & (split >= split_of(start, SPLIT_KEYS))
-    else:
-        offset, row = row.to(tl.int64), row // tree_width
-        start, cached = tl.load(indices + offset).to(tl.int32), tl.load(starts + row).to(tl.int32)
-        length, idle = start + 1, False
-        split += split_of(cached, SPLIT_KEYS)
+    start = tl.load(starts + row).to(tl.int32)
+    offset = tl.load(offsets + row)
+    length = start + (tl.load(offsets + row + 1) - offset).to(tl.int32)
     pages = page_table + tl.load(slots + row) * table_stride
 
     # The tile's queries have indices from `earliest` to `latest`, and see keys in [begin, end).
-    earliest = start + tl.where(tree_width > 0, 0, first_query // GROUP)
+    earliest = start + first_query // GROUP
     latest = tl.minimum(start + (first_query + BLOCK_Q - 1) // GROUP, length - 1)
-    begin, end = tl.maximum(earliest - behind, split_start(split, SPLIT_KEYS)), latest + 1
+    end = latest + 1
     if split_peaks is not None:
+        earliest, end = tl.where(is_tree > 0, start, earliest), tl.where(is_tree > 0, start // BLOCK_K * BLOCK_K, end)
         end = tl.minimum(end, split_start(split + 1, SPLIT_KEYS))
-    if (first_query >= (length - start) * GROUP) | (split_start(split, SPLIT_KEYS) > latest) | idle:
+    begin = tl.maximum(earliest - behind, split_start(split, SPLIT_KEYS))
+    if (first_query >= (length - start) * GROUP) | (split_start(split, SPLIT_KEYS) >= end):
+        if tl.program_id(0) + tl.program_id(1) + split == 0:  # the others make room
+            wait_for_inputs()
         return
 
     packed = first_query + tl.arange(0, BLOCK_Q)
     token, head, present = offset + packed // GROUP, kv_head * GROUP + packed % GROUP, packed // GROUP < length - start
     channel, in_tile = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_K)
-    is_query = present[:, None] & (channel < DIM)
+    is_query, index = present[:, None] & (channel < DIM), start + packed // GROUP
+    if split_peaks is not None:
+        index = tl.load(indices + token, present, 0).to(tl.int32)
+        prefetch(keys, values, pages, kv_head, begin, end, KV_HEADS, DIM, PAGE_SIZE)
+    wait_for_inputs()
     query = tl.load(q + (token * q_stride + head * q_head_stride)[:, None] + channel, is_query, 0.0)
-    index = tl.load(indices + token, present, 0).to(tl.int32)
 
     peak, total, weighted = no_sums(BLOCK_Q, BLOCK_D)
     folded_peak, folded_total, folded = no_sums(BLOCK_Q, BLOCK_D)
+    next_split = split_of(begin, SPLIT_KEYS) + 1
+    split_end, end_tile = split_start(next_split, SPLIT_KEYS), tl.cdiv(end, BLOCK_K)
+    elements = (in_tile[:, None] * KV_HEADS + kv_head) * DIM + channel
     # At least one tile, even if it is hidden: for a loop that may be skipped, the assembler serializes the products.
-    end_tile = tl.cdiv(end, BLOCK_K)
     for tile in range(tl.minimum(begin // BLOCK_K, end_tile - 1), end_tile):
         first_key = tile * BLOCK_K
         if split_peaks is None:  # noqa: SIM102 (this test is made when compiling, and the next when running)
-            if first_key == split_start(split_of(first_key, SPLIT_KEYS), SPLIT_KEYS):
+            if first_key == split_end:
                 folded_peak, folded_total, folded = fold(folded_peak, folded_total, folded, peak, total, weighted)
                 peak, total, weighted = no_sums(BLOCK_Q, BLOCK_D)
+                next_split += 1
+                split_end = split_start(next_split, SPLIT_KEYS)
 
-        cell = tl.load(pages + first_key // PAGE_SIZE).to(tl.int64) * PAGE_SIZE + first_key % PAGE_SIZE
-        written, cells = in_tile < length - first_key, in_tile
-        if path_cells is not None:
-            depth = first_key + in_tile - cached
-            on_path = tl.load(path_cells + offset * tree_width + depth, (depth >= 0) & written, 0)
-            cells = tl.where(depth < 0, in_tile, on_path - cell)
-        elements = (cells[:, None] * KV_HEADS + kv_head) * DIM + channel
-        is_key = written[:, None] & (channel < DIM)  # a weight of 0 would not hide a NaN
-        key = tl.load(keys + cell * (KV_HEADS * DIM) + elements, is_key, 0.0).to(query.dtype)
-        value = tl.load(values + cell * (KV_HEADS * DIM) + elements, is_key, 0.0).to(query.dtype)
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee")
-        if (first_key < latest - behind) | (first_key + BLOCK_K > earliest + 1):
-            query_at = (index - first_key)[:, None]
-            scores = tl.where((in_tile <= query_at) & (in_tile >= query_at - behind), scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-        weights = tl.exp2(tl.fma(scores, SCALE, -new_peak[:, None]))
-        decay = tl.exp2(peak - new_peak)
-        total = tl.fma(total, decay, tl.sum(weights, 1))
-        weighted = tl.dot(weights.to(value.dtype), value, weighted * decay[:, None], input_precision="ieee")
-        peak = new_peak
+        cell = cell_of(pages, first_key, end, PAGE_SIZE)
+        is_key = (in_tile < length - first_key)[:, None] & (channel < DIM)  # a weight of 0 would not hide a NaN
+        key = tl.load(keys + cell * (KV_HEADS * DIM) + elements, is_key, 0.0)
+        value = tl.load(values + cell * (KV_HEADS * DIM) + elements, is_key, 0.0)
+        hides, query_at = (first_key < latest - behind) | (first_key + BLOCK_K > earliest + 1), index - first_key
+        peak, total, weighted = add_tile(
+            peak, total, weighted, query, key, value, hides, query_at[:, None], behind, SCALE
+        )
 
     out_head = token * (KV_HEADS * GROUP) + head
     if split_peaks is None:
@@ -210,19 +166,16 @@ def exact_combine_kernel(
     SPLIT_KEYS: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    AT_ONCE: tl.constexpr,
 ) -> None:
-    wait_for_inputs()
+    launch_next()
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)
-    out_head, channel = token * HEADS + head, tl.arange(0, BLOCK_D)[None, :]
+    out_head, channel = token * HEADS + tl.minimum(head, HEADS - 1), tl.arange(0, BLOCK_D)[None, :]
     reached = split_of(tl.load(indices + token).to(tl.int32), SPLIT_KEYS) + 1
-    peak, total, weighted = no_sums(BLOCK_H, BLOCK_D)
-    for first in range(0, reached, 8):
-        for step in tl.static_range(8):  # so that their loads are under way together
-            part, written = out_head * splits + first + step, (head < HEADS) & (first + step < reached)
-            next_peak = tl.load(split_peaks + part, written, NO_PEAK)
-            next_total = tl.load(split_totals + part, written, 0.0)
-            next_weighted = tl.load(split_outs + part[:, None] * DIM + channel, written[:, None] & (channel < DIM), 0.0)
-            peak, total, weighted = fold(peak, total, weighted, next_peak, next_total, next_weighted)
+    wait_for_inputs()
+    _, total, weighted = fold_splits(
+        split_outs, split_peaks, split_totals, out_head * splits, reached, DIM, BLOCK_D, AT_ONCE
+    )
     present = (head < HEADS)[:, None] & (channel < DIM)
     gate_at = (token * gate_stride + head * gate_head_stride)[:, None] + channel
     tl.store(out + out_head[:, None] * DIM + channel, finish(total, weighted, gate, gate_at, present), present)
@@ -239,58 +192,60 @@ def attention(
     into: InputFormat | None = None,
 ) -> Activations:
     assert causal and keys.is_contiguous() and values.is_contiguous(), "a target's attention, over a dense cache"
-    q, page_table, indices = dense_rows(q), dense_rows(batch.page_table), batch.indices.contiguous()
-    gate = None if gate is None else dense_rows(gate)
-    gate_strides = (0, 0) if gate is None else gate.stride()[:2]
-    tokens, heads, dim = q.shape
-    rows, kv_heads, is_tree = len(batch.slots), keys.shape[1], batch.ancestors is not None
-    group, block_d, split_keys = (
-        heads // kv_heads,
-        max(SMALLEST_DOT, triton.next_power_of_2(dim)),
-        first_split_keys(dim),
+    q, page_table, gate = dense_rows(q), dense_rows(batch.page_table), None if gate is None else dense_rows(gate)
+    slots, starts, offsets, indices = (
+        x.contiguous() for x in (batch.slots, batch.starts, batch.offsets, batch.indices)
     )
+    (tokens, heads, dim), kv_heads, is_tree = q.shape, keys.shape[1], batch.ancestors is not None
+    group, block_d, card = heads // kv_heads, max(SMALLEST_DOT, triton.next_power_of_2(dim)), card_of(q.device)
+    gate_strides = (0, 0) if gate is None else gate.stride()[:2]
+    behind = UNBOUNDED if window is None else min(window - 1, UNBOUNDED)
     capacity = page_table.shape[1] * batch.page_size
-    splits = next(split for split in count(1) if split_start.fn(split, split_keys) >= capacity)
+    splits = next(split for split in count(1) if split_start.fn(split, SPLIT_KEYS) >= capacity)
+    launch = exact_launch(batch.width * group, dim, q.element_size(), card)
+    assert batch.page_size % launch.keys == SPLIT_KEYS % launch.keys == 0, "pages and splits hold whole tiles"
+    scale = math.log2(math.e) / math.sqrt(dim)  # the softmax runs in base 2
+    grid = len(slots) * kv_heads, triton.cdiv(batch.width * group, launch.queries)
 
-    def run(rows: int, width: int, programs: int, *own: Tensor | None) -> None:
-        """`own` are the kernel's arguments from `gate` to `path_cells`."""
-        launch = exact_launch(width * group, dim, q.element_size(), card_of(q.device))
-        assert batch.page_size % launch.keys == split_keys % launch.keys == 0, "pages and splits hold whole tiles"
-        grid = rows * kv_heads, triton.cdiv(width * group, launch.queries), programs
-        launcher(exact_attention_kernel, *grid, fuses=False)(
-            *(q, keys, values, *own),
-            *(batch.slots.contiguous(), batch.starts.contiguous(), batch.offsets.contiguous(), indices, page_table),
-            *(*q.stride()[:2], *gate_strides, page_table.stride(0)),
-            UNBOUNDED if window is None else min(window - 1, UNBOUNDED),
-            splits,
-            batch.width if is_tree else 0,
-            SCALE=math.log2(math.e) / math.sqrt(dim),  # the softmax runs in base 2
-            KV_HEADS=kv_heads,
-            GROUP=group,
-            DIM=dim,
-            PAGE_SIZE=batch.page_size,
-            SPLIT_KEYS=split_keys,
-            BLOCK_Q=launch.queries,
-            BLOCK_K=launch.keys,
-            BLOCK_D=block_d,
+    def read_tiles(programs: int, *results: Tensor | None) -> None:
+        launcher(exact_attention_kernel, *grid, programs, fuses=False)(
+            *(q, keys, values, *results, slots, starts, offsets, indices, page_table),
+            *(*q.stride()[:2], *gate_strides, page_table.stride(0), behind, splits, int(is_tree)),
+            *(scale, kv_heads, group, dim, batch.page_size, SPLIT_KEYS, launch.queries, launch.keys, block_d),
             num_warps=launch.warps,
             num_stages=launch.stages,
-            maxnreg=launch.registers if programs > 1 else None,
+            maxnreg=launch.registers,
         )
 
     out = q.new_empty(tokens, heads * dim)
-    launch = exact_launch(batch.width * group, dim, q.element_size(), card_of(q.device))
-    if not is_tree and fills_the_gpu(rows * kv_heads * triton.cdiv(batch.width * group, launch.queries), launch):
-        run(rows, batch.width, 1, gate, out, None, None, None)
+    if not is_tree and fills_the_gpu(math.prod(grid), launch):
+        read_tiles(1, gate, out, None, None)
         return quantize(out, into)
 
-    parts = [q.new_empty(tokens * heads * splits, size, dtype=torch.float32) for size in (dim, 1, 1)]
-    run(rows, batch.width, splits, None, *parts, None)
+    if is_tree and "path_cells" not in vars(batch):  # once for all layers, and in one launch where PyTorch takes eight
+        batch.path_cells = path_cells(batch)
+    stored = [q.new_empty(tokens * heads * splits, size, dtype=torch.float32) for size in (dim, 1, 1)]
+    read_tiles(splits, None, *stored)
     if is_tree:
-        run(tokens, 1, 1 + triton.cdiv(batch.width - 1, split_keys), None, *parts, batch.path_cells)
-    launcher(exact_combine_kernel, tokens, triton.cdiv(heads, COMBINED_HEADS), fuses=False)(
-        *parts, indices, gate, out, *gate_strides, splits, heads, dim, split_keys, COMBINED_HEADS, block_d
-    )
+        node = exact_launch(1, dim, q.element_size(), card)
+        block_h = min(node.queries, triton.next_power_of_2(group))
+        launcher(exact_node_kernel, tokens * kv_heads, triton.cdiv(group, node.queries), fuses=False)(
+            *(q, keys, values, gate, out, *stored, batch.path_cells, starts, indices),
+            *(*q.stride()[:2], *gate_strides, behind, splits, batch.width),
+            *(scale, kv_heads, group, dim, SPLIT_KEYS, node.queries, node.keys, block_d, block_h),
+            splits_at_once(block_h, block_d, node.warps),
+            num_warps=node.warps,
+            num_stages=1,
+            maxnreg=node.registers or MOST_REGISTERS,
+        )
+    else:
+        block_h = max(1, COMBINED_CHANNELS // block_d)
+        launcher(exact_combine_kernel, tokens, triton.cdiv(heads, block_h), fuses=False)(
+            *(*stored, indices, gate, out, *gate_strides, splits, heads, dim, SPLIT_KEYS, block_h, block_d),
+            splits_at_once(block_h, block_d, COMBINE_WARPS),
+            num_warps=COMBINE_WARPS,
+            maxnreg=COMBINE_REGISTERS,
+        )
     return quantize(out, into)
 
 
