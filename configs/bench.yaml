@@ -7,8 +7,8 @@ seed: 0  # of the random weights and inputs
 device: auto  # auto, cpu, cuda or cuda:N
 suites: ${by_device:[kernels,memory],[decode,ladder,profile,kernels,memory,check]}  # what to measure; docs/bench.md lists all
 
-standard:  # of decode, ladder, profile, check, serving and first_token: the real engine, with random weights
-  shape: qwen3.5-4b  # qwen3-8b, qwen3-30b-a3b, qwen3.5-35b-a3b, or a folder with a config.json and a drafter.json
+standard:  # of decode, ladder, profile, check, exact, serving and first_token: the real engine, with random weights
+  shape: qwen3.5-4b  # granite-docling, qwen3-8b, qwen3-30b-a3b, qwen3.5-35b-a3b, or a folder with a config.json and a drafter.json
   dtype: auto  # auto is bfloat16 on a GPU and float32 on a CPU
   batch_sizes: [1, 8]  # to time
   prompt_tokens: 2048  # in each request's prompt

@@ -12,6 +12,7 @@ import torch
 from specdec.bench.check import check_decoding
 from specdec.bench.decoding import StandardSettings, time_decoding, time_ladder
 from specdec.bench.drafts import DraftsSettings, compare_drafts
+from specdec.bench.exact import time_exactness
 from specdec.bench.profile import profile_steps
 from specdec.bench.quantized import QuantizedSettings, time_fusions, time_gemms
 from specdec.bench.recurrent import RecurrentSettings, measure_memory, time_kernels
@@ -70,6 +71,7 @@ SUITES = {
     "check": Suite("Unforced, with random weights", "standard", check_decoding),
     "serving": Suite(f"Random arrivals, {FORCED}", "standard serving", time_serving),
     "first_token": Suite("One request's first token, with random weights", "standard serving", time_first_tokens),
+    "exact": Suite("Usual and exact kernels, with random weights", "standard", time_exactness, needs_gpu=True),
     "kernels": Suite("Recurrent kernels, per layer", "recurrent", time_kernels, needs_gpu=True),
     "memory": Suite("Recurrent memory, per request", "recurrent", lambda settings, _: measure_memory(settings)),
     "training": Suite("A training step", "training", time_training),
