@@ -16,4 +16,4 @@ hint_tokens: null  # a step's most guesses from a hint, 0 for none; null: all th
 lookup: false  # beside the drafter, draft from what came earlier in the prompt and the output
 prefix_cache: true  # skip the start of a prompt that an earlier one had; evaluation never does
 saved_states: 16  # the most recurrent states that the prefix cache keeps of a hybrid target
-exact: null  # true: the same output to the bit with any drafter and batch, on a GPU; null: off
+exact: null  # true: the same output to the bit with any drafter and batch, on a GPU; null: where it is cheap

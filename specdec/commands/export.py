@@ -16,6 +16,7 @@ from specdec.drafters.speculators import is_speculators
 from specdec.drafters.vocabulary import VOCABULARY_FILE
 from specdec.errors import SpecdecError, require, require_choice
 from specdec.evaluation.evaluate import evaluate
+from specdec.evaluation.stored_mode import exact_as_begun
 from specdec.evaluation.summary import require_lossless
 from specdec.export.launch_lines import launch_lines
 from specdec.export.model_card import model_card
@@ -161,7 +162,8 @@ def measure(job: Job, exported: Checkpoint, original: Checkpoint, source: Path, 
             return stages.recall(f"{head} head, {name}", compute)
 
         target = job.target(job.decoding_dtype)
-        result = evaluate(target, checkpoint.new_drafter, encoded, job.params, engine, settings, recall)
+        own = exact_as_begun(engine, target, stages)
+        result = evaluate(target, checkpoint.new_drafter, encoded, job.params, own, settings, recall)
         require_lossless(result)
         return result
 

@@ -20,6 +20,7 @@ from specdec.drafters.sources import Untrained
 from specdec.errors import require
 from specdec.evaluation.acceptance import FEWEST_PROMPTS
 from specdec.evaluation.shared import DRAFTED, Kept, Shared
+from specdec.evaluation.stored_mode import exact_as_begun
 from specdec.evaluation.summary import require_lossless, timing_doubt
 from specdec.jobs.evaluation import measure_drafter
 from specdec.jobs.job import Job
@@ -170,7 +171,8 @@ class Evaluations:
         self.kept = self.kept or Kept(job.device)
         self.drafter = self.drafter or cell.contender.read(job.frontend)
         engine = replace(job.settings.engine, max_len=self.max_len, max_batch=self.max_batch)
-        shared = Shared(self.plain_stages(cell, job).recall, self.kept.recall)
+        plain = self.plain_stages(cell, job)
+        engine, shared = exact_as_begun(engine, job.loaded, plain, stages), Shared(plain.recall, self.kept.recall)
         trained_on = cell.contender.job(self.common).parts[0] if cell.data.is_held_out and cell.contender.trains else ()
         return measure_drafter(job, self.drafter, cell.data.encoded, engine, stages, trained_on, shared)
 

@@ -13,16 +13,18 @@ from specdec.ops.card import card_of
 from specdec.ops.tree import MAX_NODES
 from specdec.quant.layers import FORMATS
 from specdec.targets.config import TargetConfig
-from specdec.targets.exact import why_inexact
+from specdec.targets.exact import why_costly, why_inexact
 from specdec.targets.target import Target
 
 log = logging.getLogger(__name__)
 warn_once = cache(log.warning)  # a command makes many engines
+tell_once = cache(log.info)
 
 DEFAULT_MAX_LEN = 4096
 CACHE_SHARE_OF_FREE_MEMORY = 0.8
 HINT_TOKENS = 15
 SMALLEST_EXACT_PAGE = 64  # a tile of keys
+MOST_CHEAP_EXACT_REQUESTS = 32
 SMALLER_TREES = (8, 16, 32)  # that the automatic choice has beside the largest
 
 
@@ -43,7 +45,7 @@ class EngineSettings:
     hint_tokens: int | None = None  # the most that a step takes from a hint; by default what the drafter has room for
     prefix_cache: bool = True  # skip the start of a prompt that an earlier one had, if the drafter `shares_prefixes`
     saved_states: int = 16  # the most recurrent states that the prefix cache keeps of a hybrid target
-    exact: bool | None = None  # the same logits to the bit, with any draft and batch; by default off
+    exact: bool | None = None  # the same logits to the bit, with any draft and batch; by default where it is cheap
     lookup: bool = False  # beside the drafter, draft from what came earlier in the prompt and the output
     cache_format: str = "bf16"  # of the target's keys and values: bf16 (as they are), or fp8, which changes its output
     drafter_cache_format: str = "bf16"  # and of the drafter's, which cannot change it
@@ -151,6 +153,8 @@ class EngineSettings:
 
     def is_exact(self, target: Target) -> bool:
         """A target that cannot be is refused only if that was asked for."""
+        if self.exact is None:
+            return self.why_not_exact_by_default(target) is None
         if not self.exact:
             return False
         obstacle = why_inexact(target.decoder)
@@ -160,6 +164,27 @@ class EngineSettings:
             f"Decoding cannot be exact with the recurrent_cache {self.recurrent_cache}: use replay, or unset exact.",
         )
         return True
+
+    def why_not_exact_by_default(self, target: Target) -> str | None:
+        if obstacle := why_inexact(target.decoder):
+            return obstacle
+        if self.page_size < SMALLEST_EXACT_PAGE:
+            return f"page_size is below {SMALLEST_EXACT_PAGE}"
+        cost = why_costly(target)
+        if self.cache_format != "bf16":
+            cost = cost or f"the cache is in {self.cache_format}"
+        if self.max_batch > MOST_CHEAP_EXACT_REQUESTS:
+            cost = cost or f"max_batch is above {MOST_CHEAP_EXACT_REQUESTS}"
+        if self.draft == "tree":
+            cost = cost or "every step verifies a tree"
+        return cost and f"it may cost over 5% where {cost}; engine.exact=true turns it on"
+
+    def tell_whether_exact(self, target: Target) -> None:
+        """Where there is a choice, and the user has not said no."""
+        if self.is_exact(target):
+            tell_once("Decoding is exact: the output is the same with any drafter and batch")
+        elif self.exact is None and target.device.type == "cuda":
+            tell_once(f"Decoding is not exact, since {self.why_not_exact_by_default(target)}")
 
     def check_cache_formats(self, target: Target, drafter: Drafter) -> None:
         config, card = target.config, card_of(target.device)
@@ -180,6 +205,7 @@ class EngineSettings:
 
     def layout(self, target: Target, drafter: Drafter, max_len: int) -> CacheLayout:
         self.check_cache_formats(target, drafter)
+        self.tell_whether_exact(target)
         window = max(drafter.block_size, *(draft.nodes for draft in self.drafts(target.config, drafter)))
         pages_per_slot = -(-(max_len + window) // self.page_size)
         # One more slot and one more page take the padding rows.

@@ -85,7 +85,9 @@ def evaluate(
     if params.temperature and params.seed is None:  # outputs can be compared only if they share their draws
         params.seed = recall("seed", lambda: secrets.randbelow(2**31))
     decoded: dict[Run, list[Decoded]] = {}
+    engine.tell_whether_exact(target)
     exact = engine.is_exact(target)
+    engine = replace(engine, exact=exact)  # for all runs, whatever their batch and draft
 
     def decode_anew(run: Run) -> list[dict[str, Any]]:
         slots = engine.max_batch if run[:2] == everything[:2] else run.batch_size

@@ -42,8 +42,9 @@ def kept_engine(
     settings: EngineSettings,
     hints: bool = False,
 ) -> Engine:
-    """Those who share `keep` give the same settings, but for max_batch, until they have it forget the drafter."""
-    name = f"{DRAFTED if new_drafter else 'plain'} engine of {settings.max_batch}, hints {hints}"
+    """Those who share `keep` give the same settings, but for those in the name, until it forgets the drafter."""
+    kind, exact = DRAFTED if new_drafter else "plain", settings.is_exact(target)
+    name = f"{kind} engine of {settings.max_batch}, hints {hints}, exact {exact}"
     settings = replace(settings, prefix_cache=False)  # the prompts come again, and each run must pay for them
     return keep(name, lambda: Engine(target, new_drafter() if new_drafter else None, settings))
 

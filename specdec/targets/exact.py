@@ -1,8 +1,10 @@
-"""A target on the kernels whose order of summation is fixed, and which targets can run on them."""
+"""A target on the kernels whose order of summation is fixed, which targets can run on them, and at what cost."""
 
 from copy import copy
+from functools import cache
 from typing import TypeVar
 
+import torch
 from torch import nn
 
 from specdec.layers.attention import Attention
@@ -11,8 +13,10 @@ from specdec.layers.linear import Linear
 from specdec.layers.mixture import ExpertLinear, Experts, Mixture
 from specdec.layers.mlp import MLP
 from specdec.layers.norm import RMSNorm
-from specdec.ops.table import Ops, exact_ops
-from specdec.quant.layers import JoinedLinear, QuantizedLinear
+from specdec.ops import nvrtc
+from specdec.ops.card import card_of
+from specdec.ops.table import Ops, exact_ops, load_ops
+from specdec.quant.layers import JoinedLinear, QuantizedLinear, quantized_layers
 from specdec.targets.decoder import Decoder, DecoderLayer
 from specdec.targets.target import Target
 
@@ -22,6 +26,7 @@ Module = TypeVar("Module", bound=nn.Module)
 EXACT_LAYERS = {Attention, GatedDeltaNet, MLP, Mixture, Experts, RMSNorm}
 EXACT_LAYERS |= {Linear, ExpertLinear, QuantizedLinear, JoinedLinear}
 EXACT_LAYERS |= {nn.ModuleList, nn.Embedding, nn.Conv1d, nn.RMSNorm, nn.Linear}  # which only hold weights
+CHEAP_HEAD_SIZES = (64, 128)
 
 
 def why_inexact(decoder: Decoder) -> str | None:
@@ -33,6 +38,25 @@ def why_inexact(decoder: Decoder) -> str | None:
     if decoder.ops.backend == "reference":
         return "the backend 'reference', which a CPU and float64 use, leaves the order of its sums to PyTorch"
     return None
+
+
+def why_costly(target: Target) -> str | None:
+    """None for the targets whose exact steps were measured to cost under 5%. What was not measured counts as costly."""
+    config, ops = target.config, target.decoder.ops
+    if config.is_hybrid or config.shape.experts:
+        return "the target is a hybrid or a mixture"
+    if target.dtype != torch.bfloat16 or quantized_layers(target.decoder):
+        return "the target is not in BF16"
+    if config.shape.head_dim not in CHEAP_HEAD_SIZES or any(config.windows):
+        return "the target has sliding windows, or heads of another size than 64 or 128"
+    if not has_cuda_products(target.device) or ops.linear is not load_ops("cuda").linear:
+        return "the products are not those of our CUDA kernel for Hopper"
+    return None
+
+
+@cache
+def has_cuda_products(device: torch.device) -> bool:
+    return nvrtc.why_unavailable(device) is None and card_of(device).is_hopper
 
 
 def exact_target(target: Target) -> Target:
