@@ -29,7 +29,7 @@ SMALL_HEADS = DENSE | {"num_attention_heads": 9, "num_key_value_heads": 3, "head
 HYBRID = SIZES | {"layer_types": [LINEAR, FULL], "num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256}
 HYBRID |= {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 128}
 HYBRID |= {"linear_value_head_dim": 128, "rope_parameters": ROPE | {"rope_theta": 1e6}}
-LENGTHS = [2, 245, 500, 2035]  # the outputs cross splits, and the last goes where those grow longer
+LENGTHS = [2, 245, 500, 2035]  # the outputs cross splits, and with small heads the last goes where those grow longer
 CONTROLS = [{}, {"temperature": 1.0}, {"temperature": 1.0, "top_p": 0.9}, {"repetition_penalty": 1.3}]
 
 
@@ -68,7 +68,7 @@ def test_logits_are_the_same_bits_however_they_are_reached(kind, tmp_path):
 def test_the_comparison_fails_if_the_splits_move(tmp_path, monkeypatch):
     baseline = baseline_of("dense", tmp_path)
     assert baseline.differences() == 0
-    monkeypatch.setattr(exact, "SPLIT_KEYS", 320)
+    monkeypatch.setattr(exact, "first_split_keys", lambda dim: 320)
     assert baseline.differences() > 0
 
 

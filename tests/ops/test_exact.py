@@ -65,14 +65,14 @@ class Sequence:
 
 @pytest.fixture
 def short_splits(monkeypatch):
-    monkeypatch.setattr(exact, "SPLIT_KEYS", 32)
+    monkeypatch.setattr(exact, "first_split_keys", lambda dim: 32)
 
 
 @pytest.mark.parametrize("window", [None, 45])
 def test_attention_is_the_same_in_a_prompt_a_step_a_chain_and_a_tree(window, device, short_splits, monkeypatch):
     sequence = Sequence(window, device)
     with monkeypatch.context() as patch:
-        patch.setattr(exact, "fills_the_gpu", lambda *_: True)
+        patch.setattr(exact, "needs_no_splits", lambda *_: True)
         expected = sequence.whole()
     assert_close(expected, sequence.whole(REFERENCES))
     for tokens, out in (sequence.chains((10, 1), (7, 5)), sequence.tree(8, 8), sequence.tree(10, 3)):
@@ -89,7 +89,7 @@ def test_a_trees_paths_are_those_of_the_reference(device):
 def test_attention_changes_if_the_splits_move(device, short_splits, monkeypatch):
     sequence = Sequence(None, device)
     _, expected = sequence.chains((9, 2))
-    monkeypatch.setattr(exact, "SPLIT_KEYS", 64)
+    monkeypatch.setattr(exact, "first_split_keys", lambda dim: 64)
     _, out = sequence.chains((9, 2))
     assert_close(out, expected)
     assert not torch.equal(out, expected)

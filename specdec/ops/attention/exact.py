@@ -15,7 +15,6 @@ from torch import Tensor
 
 from specdec.ops.attention.exact_tree import exact_node_kernel, path_cells
 from specdec.ops.attention.kernel import SMALLEST_DOT, UNBOUNDED, Launch, choose_launch
-from specdec.ops.attention.pages import cell_of, prefetch
 from specdec.ops.attention.sums import (
     add_tile,
     finish,
@@ -32,11 +31,13 @@ from specdec.ops.formats import Activations, InputFormat
 from specdec.ops.launch import dense_rows, launch_next, launcher, wait_for_inputs
 from specdec.ops.quantize.kernel import quantize
 
-SPLIT_KEYS = 256  # in each of the first eight
-COMBINED_CHANNELS = 256  # by one program
-COMBINE_WARPS = 4
+COMBINED_CHANNELS = 128  # by one warp
 MOST_REGISTERS = 255
 COMBINE_REGISTERS = 128  # left alone, the assembler takes so few that the splits' loads wait for each other
+
+
+def first_split_keys(dim: int) -> int:
+    return 256 if dim <= 64 else 512
 
 
 def exact_launch(queries: int, dim: int, element_size: int, card: Card) -> Launch:
@@ -110,7 +111,6 @@ def exact_attention_kernel(
     is_query, index = present[:, None] & (channel < DIM), start + packed // GROUP
     if split_peaks is not None:
         index = tl.load(indices + token, present, 0).to(tl.int32)
-        prefetch(keys, values, pages, kv_head, begin, end, KV_HEADS, DIM, PAGE_SIZE)
     wait_for_inputs()
     query = tl.load(q + (token * q_stride + head * q_head_stride)[:, None] + channel, is_query, 0.0)
 
@@ -129,7 +129,7 @@ def exact_attention_kernel(
                 next_split += 1
                 split_end = split_start(next_split, SPLIT_KEYS)
 
-        cell = cell_of(pages, first_key, end, PAGE_SIZE)
+        cell = tl.load(pages + first_key // PAGE_SIZE).to(tl.int64) * PAGE_SIZE + first_key % PAGE_SIZE
         is_key = (in_tile < length - first_key)[:, None] & (channel < DIM)  # a weight of 0 would not hide a NaN
         key = tl.load(keys + cell * (KV_HEADS * DIM) + elements, is_key, 0.0)
         value = tl.load(values + cell * (KV_HEADS * DIM) + elements, is_key, 0.0)
@@ -200,10 +200,10 @@ def attention(
     group, block_d, card = heads // kv_heads, max(SMALLEST_DOT, triton.next_power_of_2(dim)), card_of(q.device)
     gate_strides = (0, 0) if gate is None else gate.stride()[:2]
     behind = UNBOUNDED if window is None else min(window - 1, UNBOUNDED)
-    capacity = page_table.shape[1] * batch.page_size
-    splits = next(split for split in count(1) if split_start.fn(split, SPLIT_KEYS) >= capacity)
+    capacity, split_keys = page_table.shape[1] * batch.page_size, first_split_keys(dim)
+    splits = next(split for split in count(1) if split_start.fn(split, split_keys) >= capacity)
     launch = exact_launch(batch.width * group, dim, q.element_size(), card)
-    assert batch.page_size % launch.keys == SPLIT_KEYS % launch.keys == 0, "pages and splits hold whole tiles"
+    assert batch.page_size % launch.keys == split_keys % launch.keys == 0, "pages and splits hold whole tiles"
     scale = math.log2(math.e) / math.sqrt(dim)  # the softmax runs in base 2
     grid = len(slots) * kv_heads, triton.cdiv(batch.width * group, launch.queries)
 
@@ -211,14 +211,14 @@ def attention(
         launcher(exact_attention_kernel, *grid, programs, fuses=False)(
             *(q, keys, values, *results, slots, starts, offsets, indices, page_table),
             *(*q.stride()[:2], *gate_strides, page_table.stride(0), behind, splits, int(is_tree)),
-            *(scale, kv_heads, group, dim, batch.page_size, SPLIT_KEYS, launch.queries, launch.keys, block_d),
+            *(scale, kv_heads, group, dim, batch.page_size, split_keys, launch.queries, launch.keys, block_d),
             num_warps=launch.warps,
             num_stages=launch.stages,
             maxnreg=launch.registers,
         )
 
     out = q.new_empty(tokens, heads * dim)
-    if not is_tree and fills_the_gpu(math.prod(grid), launch):
+    if not is_tree and needs_no_splits(math.prod(grid), batch.width * group, dim, launch):
         read_tiles(1, gate, out, None, None)
         return quantize(out, into)
 
@@ -232,22 +232,25 @@ def attention(
         launcher(exact_node_kernel, tokens * kv_heads, triton.cdiv(group, node.queries), fuses=False)(
             *(q, keys, values, gate, out, *stored, batch.path_cells, starts, indices),
             *(*q.stride()[:2], *gate_strides, behind, splits, batch.width),
-            *(scale, kv_heads, group, dim, SPLIT_KEYS, node.queries, node.keys, block_d, block_h),
+            *(scale, kv_heads, group, dim, split_keys, node.queries, node.keys, block_d, block_h),
             splits_at_once(block_h, block_d, node.warps),
             num_warps=node.warps,
             num_stages=1,
             maxnreg=node.registers or MOST_REGISTERS,
         )
     else:
-        block_h = max(1, COMBINED_CHANNELS // block_d)
+        block_h, warps = max(1, COMBINED_CHANNELS // block_d), max(1, block_d // COMBINED_CHANNELS)
         launcher(exact_combine_kernel, tokens, triton.cdiv(heads, block_h), fuses=False)(
-            *(*stored, indices, gate, out, *gate_strides, splits, heads, dim, SPLIT_KEYS, block_h, block_d),
-            splits_at_once(block_h, block_d, COMBINE_WARPS),
-            num_warps=COMBINE_WARPS,
+            *(*stored, indices, gate, out, *gate_strides, splits, heads, dim, split_keys, block_h, block_d),
+            splits_at_once(block_h, block_d, warps),
+            num_warps=warps,
             maxnreg=COMBINE_REGISTERS,
         )
     return quantize(out, into)
 
 
-def fills_the_gpu(programs: int, launch: Launch) -> bool:
-    return 2 * programs > launch.programs
+def needs_no_splits(programs: int, queries: int, dim: int, launch: Launch) -> bool:
+    """Whether programs should fold their own splits. The more queries a row has, the more it costs to store them."""
+    if dim > 128 and queries <= 256:  # a second set of sums would spill
+        return False
+    return programs >= launch.programs if queries <= 16 else 2 * programs > launch.programs

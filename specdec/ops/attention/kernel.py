@@ -15,7 +15,6 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.errors import SpecdecError
-from specdec.ops.attention.pages import cell_of, prefetch
 from specdec.ops.batch import Batch, lineage
 from specdec.ops.card import Card, card_of
 from specdec.ops.formats import Activations, InputFormat
@@ -35,7 +34,7 @@ class Launch(NamedTuple):
     queries: int  # per tile
     keys: int  # per tile, at most
     warps: int
-    stages: int  # 2 fetch one tile ahead, and 3 two
+    stages: int  # shared between the page lookup and the load that depends on it: 3 fetch one tile ahead, 5 two
     programs: int  # how many fill the GPU
     registers: int | None = None  # per thread; left alone, the compiler takes so many that fewer programs share an SM
     keys_per_split: int = 256  # of the longest sequence; with fewer, combining costs more than splitting saves
@@ -57,7 +56,7 @@ def choose_launch(queries: int, dim: int, element_size: int, card: Card) -> Laun
 
 def shared_bytes(launch: Launch, dim: int, element_size: int, card: Card) -> int:
     """What Triton sets aside: the queries, their scores, the tiles of keys and values in flight, and a little more."""
-    tiles = launch.stages - 1 + card.has_async_products  # such a product holds on to its tile while more arrive
+    tiles = launch.stages // 2 + card.has_async_products  # such a product holds on to its tile while more arrive
     heads = launch.queries + 2 * tiles * launch.keys
     return (heads * triton.next_power_of_2(dim) + launch.queries * launch.keys) * element_size + 1024
 
@@ -66,14 +65,14 @@ def tuned_launch(queries: int, dim: int, element_size: int) -> Launch:
     """Each distinct tile is a compilation, so they are few."""
     small_heads, large_heads = dim <= 64, dim > 128
     if element_size == 4:  # exact float32 products bypass the tensor cores, and larger tiles would spill
-        return Launch(16, 16 if large_heads else 32, 4 if small_heads else 8, 2, 256)
+        return Launch(16, 16 if large_heads else 32, 4 if small_heads else 8, 3, 256)
     if queries <= 16 or dim > 256:  # more rows of such heads would fit neither registers nor tensor memory
-        return Launch(16, 64, 4, 3, 128 if large_heads else 512, 80 if small_heads else None)
+        return Launch(16, 64, 4, 5, 128 if large_heads else 512, 80 if small_heads else None)
     if queries <= 256:
         if small_heads:
-            return Launch(64, 64, 4, 3, 256, 168, keys_per_split=384)
-        return Launch(64, 32, 4, 3, 128) if large_heads else Launch(64, 64, 4, 3, 256)
-    return Launch(128, 32 if large_heads else 64, 8, 3, 128, 128 if small_heads else None)
+            return Launch(64, 64, 4, 5, 256, 168, keys_per_split=384)
+        return Launch(64, 32, 4, 5, 128) if large_heads else Launch(64, 64, 4, 5, 256)
+    return Launch(128, 32 if large_heads else 64, 8, 5, 128, 128 if small_heads else None)
 
 
 @triton.jit(
@@ -143,9 +142,6 @@ def attention_kernel(
     tiles_per_split = tl.cdiv(tl.cdiv(end, BLOCK_K) - begin // BLOCK_K, splits)
     first_tile = begin // BLOCK_K + split * tiles_per_split
     end_tile = tl.minimum(first_tile + tiles_per_split, tl.cdiv(end, BLOCK_K))
-    if first_tile < end_tile:
-        end_key = tl.minimum(end_tile * BLOCK_K, end)
-        prefetch(keys, values, pages, kv_head, first_tile * BLOCK_K, end_key, KV_HEADS, DIM, PAGE_SIZE)
 
     wait_for_inputs()
     query = tl.load(q + ((offset + token) * q_stride + head * q_head_stride)[:, None] + channel, is_query, 0.0)
@@ -162,7 +158,7 @@ def attention_kernel(
     weighted = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
     for tile in range(first_tile, end_tile):
         first_key = tile * BLOCK_K
-        cell = cell_of(pages, first_key, end, PAGE_SIZE)
+        cell = tl.load(pages + first_key // PAGE_SIZE).to(tl.int64) * PAGE_SIZE + first_key % PAGE_SIZE
         is_key = (in_tile < length - first_key)[:, None] & (channel < DIM)  # a weight of 0 would not hide a NaN
         key = tl.load(keys + cell * (KV_HEADS * DIM) + tile_elements, is_key, 0.0).to(query.dtype)
         value = tl.load(values + cell * (KV_HEADS * DIM) + tile_elements, is_key, 0.0).to(query.dtype)
