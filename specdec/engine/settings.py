@@ -24,7 +24,7 @@ DEFAULT_MAX_LEN = 4096
 CACHE_SHARE_OF_FREE_MEMORY = 0.8
 HINT_TOKENS = 15
 SMALLEST_EXACT_PAGE = 64  # a tile of keys
-MOST_CHEAP_EXACT_REQUESTS = 32
+MOST_CHEAP_EXACT_REQUESTS = 8
 SMALLER_TREES = (8, 16, 32)  # that the automatic choice has beside the largest
 
 
@@ -175,8 +175,8 @@ class EngineSettings:
             cost = cost or f"the cache is in {self.cache_format}"
         if self.max_batch > MOST_CHEAP_EXACT_REQUESTS:
             cost = cost or f"max_batch is above {MOST_CHEAP_EXACT_REQUESTS}"
-        if self.draft == "tree":
-            cost = cost or "every step verifies a tree"
+        if self.draft != "chain" or self.lookup:
+            cost = cost or "steps may verify trees"
         return cost and f"it may cost over 5% where {cost}; engine.exact=true turns it on"
 
     def tell_whether_exact(self, target: Target) -> None:

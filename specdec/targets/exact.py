@@ -26,7 +26,8 @@ Module = TypeVar("Module", bound=nn.Module)
 EXACT_LAYERS = {Attention, GatedDeltaNet, MLP, Mixture, Experts, RMSNorm}
 EXACT_LAYERS |= {Linear, ExpertLinear, QuantizedLinear, JoinedLinear}
 EXACT_LAYERS |= {nn.ModuleList, nn.Embedding, nn.Conv1d, nn.RMSNorm, nn.Linear}  # which only hold weights
-CHEAP_HEAD_SIZES = (64, 128)
+CHEAP_HEAD_SIZE = 128
+LEAST_CHEAP_HIDDEN = 4096  # in a narrower target, attention is more of a step
 
 
 def why_inexact(decoder: Decoder) -> str | None:
@@ -47,8 +48,10 @@ def why_costly(target: Target) -> str | None:
         return "the target is a hybrid or a mixture"
     if target.dtype != torch.bfloat16 or quantized_layers(target.decoder):
         return "the target is not in BF16"
-    if config.shape.head_dim not in CHEAP_HEAD_SIZES or any(config.windows):
-        return "the target has sliding windows, or heads of another size than 64 or 128"
+    if config.shape.hidden < LEAST_CHEAP_HIDDEN:
+        return f"the target's hidden size is below {LEAST_CHEAP_HIDDEN}"
+    if config.shape.head_dim != CHEAP_HEAD_SIZE or any(config.windows):
+        return f"the target has sliding windows, or heads of another size than {CHEAP_HEAD_SIZE}"
     if not has_cuda_products(target.device) or ops.linear is not load_ops("cuda").linear:
         return "the products are not those of our CUDA kernel for Hopper"
     return None

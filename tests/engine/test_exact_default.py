@@ -17,7 +17,12 @@ from specdec.quant.recipe import Recipe, apply_recipe
 from specdec.storage.journal import Stages
 from specdec.targets.target import load_target
 
-HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "hidden_size": 128}
+HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 128, "hidden_size": 128}
+
+
+@pytest.fixture(autouse=True)
+def narrow_targets_count(monkeypatch):
+    monkeypatch.setattr("specdec.targets.exact.LEAST_CHEAP_HIDDEN", 128)
 
 
 @pytest.fixture
@@ -42,15 +47,15 @@ def cheap(on_hopper, tmp_path):
     ("keys", "reason"),
     [
         ({"page_size": 16}, "page_size is below 64"),
-        ({"max_batch": 33}, "max_batch is above 32"),
+        ({"max_batch": 9}, "max_batch is above 8"),
+        ({"draft": "auto"}, "tree"),
+        ({"lookup": True}, "tree"),
         ({"draft": "tree"}, "tree"),
         ({"cache_format": "fp8"}, "cache is in fp8"),
     ],
 )
 def test_settings_that_leave_it_off_are_not_refused(cheap, keys, reason):
-    assert EngineSettings(max_batch=32, draft="auto").is_exact(cheap) and not EngineSettings(exact=False).is_exact(
-        cheap
-    )
+    assert EngineSettings().is_exact(cheap) and not EngineSettings(exact=False).is_exact(cheap)
     assert not EngineSettings(**keys).is_exact(cheap) and reason in EngineSettings(**keys).why_not_exact_by_default(
         cheap
     )
@@ -61,7 +66,8 @@ def test_targets_that_were_not_measured_to_be_cheap_are_exact_only_on_request(ch
     apply_recipe(quantized.decoder, Recipe("nvfp4"), load_ops("reference"))
     for target, reason in (
         (on_hopper(save_hybrid(tmp_path / "hybrid", tokenizer=False)), "hybrid"),
-        (on_hopper(save_target(tmp_path / "narrow", "qwen3", **HEADS | {"head_dim": 32})), "heads"),
+        (on_hopper(save_target(tmp_path / "heads", "qwen3", **HEADS | {"head_dim": 32})), "heads"),
+        (on_hopper(save_target(tmp_path / "narrow", "qwen3", **HEADS | {"hidden_size": 64})), "hidden size"),
         (on_hopper(folder, "float32"), "BF16"),
         (quantized, "BF16"),
         (on_hopper(folder, backend="triton"), "CUDA kernel"),
