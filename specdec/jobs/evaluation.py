@@ -21,6 +21,7 @@ from specdec.evaluation.better_buy import on_training_prompts
 from specdec.evaluation.evaluate import evaluate
 from specdec.evaluation.fidelity import compare_with_original, describe_quantization
 from specdec.evaluation.shared import Shared, kept_engine
+from specdec.evaluation.stored_mode import exact_as_begun
 from specdec.evaluation.summary import print_summary
 from specdec.jobs.job import Job
 from specdec.jobs.resuming import Provenance, evaluation_settings, measured_settings
@@ -99,7 +100,8 @@ def evaluate_drafter(
     path = drafter.name if is_trainable(job.settings.drafter) else job.settings.drafter.path
     made_with = evaluation_settings(job, [sample for sample, _ in hinted], path)
     stages = Stages(job.out / "eval.partial.jsonl", made_with, overwrite=True)
-    result = measure_drafter(job, drafter, hinted, job.engine_for(samples), stages, trained_on)
+    engine = exact_as_begun(job.engine_for(samples), job.target(job.decoding_dtype), stages)
+    result = measure_drafter(job, drafter, hinted, engine, stages, trained_on)
     write_json(job.out / "eval.json", result)
     stages.remove()
     print_summary(result, job.out / "eval.json")

@@ -28,6 +28,7 @@ class FeatureReader:
         self.target, self.layers, self.fp8 = target, layers, fp8
         room = max(tokens, settings.context_limit(target.config)) + (settings.max_batch + 1) * settings.page_size
         self.recorder = FeatureRecorder(layers)
+        settings = replace(settings, exact=bool(settings.exact))  # unasked, its cost in prompts would buy nothing here
         self.engine = Engine(target, self.recorder, replace(settings, cache_tokens=room, graphs=False, overlap=False))
 
     def read(self, pairs: Iterable[tuple[EncodedPrompt, list[int]]]) -> Iterator[Example]:
