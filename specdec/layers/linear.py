@@ -16,8 +16,12 @@ class Linear(nn.Linear):
     multiply: Callable[..., Tensor] = F.linear
     input_format: InputFormat | None = None  # a quantized layer in its place has the op before it write this
     is_whole_product = True  # whether every input meets every row of the weight
+    is_one_matrix = True  # and so can be given to another `product`
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, product: Callable[..., Tensor] | None = None) -> Tensor:
+        """A `product` takes the place of the layer's own, and is given x, the weight and the bias."""
+        if product is not None:
+            return product(x, self.weight, self.bias)
         if self.packed is not None and x.shape[0] <= MOST_PACKED_ROWS:
             return torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
         return self.multiply(x, self.weight, self.bias)

@@ -1,3 +1,5 @@
+from functools import partial
+
 from torch import Tensor, nn
 
 from specdec.layers.linear import Linear
@@ -18,4 +20,8 @@ class MLP(nn.Module):
         return self.gate_up_proj.input_format
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.ops.silu_mul(self.gate_up_proj(x), self.down_proj.input_format))
+        into = self.down_proj.input_format
+        # With the references, the layer keeps its own product, which a CPU has packed the weight for.
+        if self.ops.backend != "reference" and self.gate_up_proj.is_one_matrix:
+            return self.down_proj(self.gate_up_proj(x, product=partial(self.ops.gated_linear, into=into)))
+        return self.down_proj(self.ops.silu_mul(self.gate_up_proj(x), into))

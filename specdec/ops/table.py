@@ -1,6 +1,6 @@
 """The one table of ops. Each has a PyTorch reference, which is also the CPU path, and a Triton kernel.
 
-The backend `cuda` is Triton's table with CUDA kernels for `replay_verify` and, on Hopper, the two linear ops.
+The backend `cuda` is Triton's table with CUDA kernels for `replay_verify` and, on Hopper, the three linear ops.
 """
 
 import logging
@@ -41,6 +41,7 @@ class Ops:
     delta_prefill: Callable[..., tuple[Tensor, Tensor]]
     expert_linear: Callable[..., Tensor]
     extend_beam: Callable[..., tuple[Tensor, Tensor]]
+    gated_linear: Callable[..., Activations]
     gated_norm: Callable[..., Tensor]
     grow_tree: Callable[..., Tree]
     join_features: Callable[..., Tensor]
@@ -74,7 +75,7 @@ def load_ops(backend: str) -> Ops:
     ops = Ops(backend, *(getattr(module, name) for module, name in zip(modules, names, strict=True)))
     if backend == "cuda":
         gemms, verify = (import_module(f"specdec.ops.{name}.cuda") for name in ("linear", "replay_verify"))
-        linears = {"linear": gemms.linear, "quantized_linear": gemms.quantized_linear}
+        linears = {name: getattr(gemms, name) for name in ("linear", "quantized_linear", "gated_linear")}
         return replace(ops, replay_verify=verify.replay_verify, **linears)
     return ops
 
@@ -87,6 +88,7 @@ def exact_ops(ops: Ops) -> Ops:
         attention=attention.attention,
         # Its order follows the logits' type, which another request's penalty would otherwise widen.
         cutoff=lambda logits, *controls: ops.cutoff(logits.float(), *controls),
+        gated_linear=partial(ops.gated_linear, exact=True),
         linear=partial(ops.linear, exact=True),
         quantized_linear=partial(ops.quantized_linear, exact=True),
         replay_verify=scan.replay_verify,

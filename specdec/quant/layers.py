@@ -1,6 +1,6 @@
 """Linear layers whose weights stay in 8 or 4 bits: which can be such, and how a rounded weight becomes one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +21,8 @@ PROJECTIONS = ("qkv_proj", "o_proj", "in_proj", "out_proj", "gate_up_proj", "dow
 class QuantizedLinear(nn.Module):
     """The matrix is no buffer, so that casting the model leaves it alone."""
 
+    is_one_matrix = True
+
     def __init__(
         self, matrix: Quantized, bias: Tensor | None, rounding: InputFormat | None, fused: bool, ops: Ops
     ) -> None:
@@ -38,11 +40,17 @@ class QuantizedLinear(nn.Module):
         """An expanded copy, which decoding never makes."""
         return self.matrix.expand()
 
-    def forward(self, x: Activations, routing: Routing | None = None, gated: bool = False) -> Tensor:
-        """With a `routing`, it stands in for an `ExpertLinear`."""
+    def forward(
+        self,
+        x: Activations,
+        routing: Routing | None = None,
+        gated: bool = False,
+        product: Callable[..., Tensor] | None = None,
+    ) -> Tensor:
+        """With a `routing`, it stands in for an `ExpertLinear`. A `product` is as in `Linear`."""
         if routing is not None:
             return self.ops.expert_linear(self.rounded(x), self.matrix, routing, gated)
-        return self.ops.quantized_linear(self.rounded(x), self.matrix, self.bias)
+        return (product or self.ops.quantized_linear)(self.rounded(x), self.matrix, self.bias)
 
     def channels_from(self, start: int, x: Activations) -> Tensor:
         bias = None if self.bias is None else self.bias[start:]
@@ -60,6 +68,7 @@ class JoinedLinear(nn.Module):
     """Projections that we would fuse, from a checkpoint that has them in different formats."""
 
     input_format = None
+    is_one_matrix = False
 
     def __init__(self, parts: Sequence[QuantizedLinear | Tensor], bias: Tensor | None, ops: Ops) -> None:
         super().__init__()

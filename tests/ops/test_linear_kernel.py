@@ -7,7 +7,7 @@ import torch
 from specdec.ops import nvrtc
 from specdec.ops.formats import InputFormat
 from specdec.ops.linear import cuda
-from specdec.ops.linear.tiling import Tiling, choose_tiling
+from specdec.ops.linear.tiling import PersistentTiling, Tiling, choose_tiling
 from specdec.ops.table import load_ops
 from specdec.quant.rounding import round_to_nearest
 
@@ -81,6 +81,40 @@ def test_the_ops_give_the_product_whichever_kernel_serves(operands, rows, channe
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("rows", [300, 2701])
+@pytest.mark.parametrize(
+    "tiling",
+    [
+        PersistentTiling("bf16", 128, 256, 33, pair=2),
+        PersistentTiling("bf16", 128, 192, 33, splits=4, processors=5),
+        PersistentTiling("bf16", 64, 96, 33, splits=2, gated=True),
+        PersistentTiling("fp8", 128, 160, 17, splits=2, pair=2),
+        PersistentTiling("fp8", 128, 256, 17, gated=True, pair=2, processors=6),
+    ],
+)
+def test_persistent_blocks_give_the_bits_of_clusters(tiling, rows, hopper):
+    _, parts, exact = case(tiling.operands, rows, 2608, 2064, hopper)
+    actual = cuda.multiply(tiling.operands, *parts, tiling)
+    assert_near(actual, REFERENCES.silu_mul(exact) if tiling.gated else exact)
+    clusters = Tiling(tiling.operands, 16, 32, 33, tiling.splits, gated=tiling.gated)
+    assert torch.equal(cuda.multiply(tiling.operands, *parts, clusters), actual)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("operands", ["bf16", "fp8", "nvfp4"])
+@pytest.mark.parametrize(("channels", "depth"), [(3072, 576), (1000, 2048), (36, 64)])
+def test_a_gated_row_is_the_same_among_any_others(operands, channels, depth, hopper):
+    (x, *layer), _, exact = case(operands, 901, channels, depth, hopper)
+    with torch.no_grad():
+        whole, *parts = (cuda.gated_linear(x[:rows], *layer, exact=True) for rows in (901, 1, 130))
+        rounded = cuda.gated_linear(x, *layer, InputFormat(), exact=True)
+    expected = REFERENCES.silu_mul(exact)
+    assert (whole - expected).norm() < 0.006 * expected.norm()
+    assert all(torch.equal(part, whole[: len(part)]) for part in parts)
+    assert (rounded.expand() - expected).norm() < 0.04 * expected.norm()
+
+
+@pytest.mark.gpu
 def test_a_product_that_needs_a_gradient_gets_one(hopper):
     (x, weight, _), _, _ = case("bf16", 16, 64, 64, hopper)
     cuda.linear(x.requires_grad_(), weight, None).sum().backward()
@@ -92,11 +126,15 @@ def test_any_layer_gets_a_tiling_that_the_kernel_can_run():
     for _ in range(3000):
         operands = draw.choice(list(cuda.MOST_ROWS))
         rows, channels, steps = (int(most ** draw.random()) for most in (cuda.MOST_ROWS[operands] + 1, 70000, 400))
-        tiling = choose_tiling(operands, rows, 4 * channels, steps, draw.choice([78, 114, 132]))
+        gated = operands != "nvfp4" and channels % 2 == 0 and draw.random() < 0.5
+        tiling = choose_tiling(
+            operands, rows, 4 * channels, steps, draw.choice([78, 114, 132]), draw.random() < 0.5, gated
+        )
+        assert not isinstance(tiling, PersistentTiling) or (tiling.splits <= steps and tiling.channels <= 4 * channels)
         assert tiling.fp4 or tiling.shared_bytes <= SHARED_MEMORY  # else `scales_fit` passes it over
         assert 2 <= tiling.stages <= 32 and (tiling.stages % tiling.teams == 0 or tiling.stages >= tiling.steps)
         assert tiling.tokens % 8 == 0
-        assert tiling.channels % (16 if tiling.fp4 else 8) == 0 and tiling.splits <= 8
+        assert tiling.channels % (16 if tiling.fp4 or gated else 8) == 0 and tiling.splits <= 8
         assert tiling.tokens <= 192 and tiling.channels <= (256 if tiling.tokens <= 128 else 160)
 
 
@@ -105,4 +143,5 @@ def test_any_layer_gets_a_tiling_that_the_kernel_can_run():
     [("bf16", 1, 2560, 64), ("fp8", 192, 248320, 20), ("fp8", 8192, 18432, 20), ("nvfp4", 32, 248320, 10)],
 )
 def test_the_kernel_compiles_for_hopper(operands, rows, channels, steps):
-    assert nvrtc.compile_cubin(choose_tiling(operands, rows, channels, steps, 132).source(), "sm_90a")[:4] == b"\x7fELF"
+    tiling = choose_tiling(operands, rows, channels, steps, 132, gated=channels == 18432)
+    assert nvrtc.compile_cubin(tiling.source(), "sm_90a")[:4] == b"\x7fELF"

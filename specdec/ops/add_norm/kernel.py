@@ -22,15 +22,15 @@ def add_norm_kernel(
     scales: tl.tensor = None,
     fp4_scale: tl.tensor = None,
 ) -> None:
-    wait_for_inputs()
     row, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     present = channel < HIDDEN
-    gain = tl.load(weight + channel, present, 0.0).to(tl.float32)
+    gain = tl.load(weight + channel, present, 0.0)  # early, as a product reads its weight: it is seldom in the L2 cache
+    wait_for_inputs()
     total = tl.load(x + row * x_stride + channel, present, 0.0).to(tl.float32)
     if residual is not None:
         total += tl.load(residual + row * HIDDEN + channel, present, 0.0).to(tl.float32)
     tl.store(totals + row * HIDDEN + channel, total, present)
-    values = total * tl.rsqrt(tl.sum(total * total, 0) / HIDDEN + eps) * gain
+    values = total * tl.rsqrt(tl.sum(total * total, 0) / HIDDEN + eps) * gain.to(tl.float32)
     store_output(values.to(x.dtype.element_ty), row, 0, HIDDEN, normed, scales, fp4_scale)
 
 

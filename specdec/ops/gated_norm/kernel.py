@@ -25,14 +25,14 @@ def gated_norm_kernel(
     scales: tl.tensor = None,
     fp4_scale: tl.tensor = None,
 ) -> None:
-    wait_for_inputs()
     token, dim = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_D)[None, :]
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     channel, present = head * DIM + dim, (head < HEADS) & (dim < DIM)
+    gain = tl.load(weight + dim, dim < DIM, 0.0)  # early, as in `add_norm`
+    wait_for_inputs()
     values = tl.load(x + token * HEADS * DIM + channel, present, 0.0).to(tl.float32)
     z = tl.load(gate + token * gate_stride + channel, present, 0.0).to(tl.float32)
-    gain = tl.load(weight + dim, dim < DIM, 0.0).to(tl.float32)
-    normed = values * tl.rsqrt(tl.sum(values * values, 1) / DIM + eps)[:, None] * gain
+    normed = values * tl.rsqrt(tl.sum(values * values, 1) / DIM + eps)[:, None] * gain.to(tl.float32)
     gated = normed * z * tl.sigmoid(z)
     if scales is None:
         tl.store(out + token * HEADS * DIM + channel, gated, present)

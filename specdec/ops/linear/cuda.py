@@ -1,32 +1,37 @@
-"""Launches kernel.cu for the products that it is good at, and leaves the rest to cuBLAS and the Triton kernel."""
+"""Launches the CUDA kernels for the products that they are good at, and leaves the rest to cuBLAS and Triton."""
 
 import logging
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from specdec.ops import nvrtc
 from specdec.ops.card import card_of
-from specdec.ops.formats import Activations, Quantized
+from specdec.ops.formats import Activations, InputFormat, Quantized
 from specdec.ops.linear import kernel as plain
-from specdec.ops.linear.tiling import LINE, MOST_FP4_TOKENS, MOST_SHARED_BYTES, Tiling, choose_tiling
+from specdec.ops.linear.tiling import (
+    LINE,
+    MOST_FP4_TOKENS,
+    MOST_SHARED_BYTES,
+    SMALL_WEIGHT_BYTES,
+    PersistentTiling,
+    Tiling,
+    choose_tiling,
+)
+from specdec.ops.quantize.kernel import quantize
 from specdec.ops.quantized_linear import kernel
+from specdec.ops.silu_mul.kernel import silu_mul
 
 log = logging.getLogger(__name__)
 
-# Beyond these, a product is bound by arithmetic, and the other kernels are as fast. An exact one stays all the same.
+# Beyond these, the other kernels are as fast. An exact or a gated product stays all the same.
 MOST_ROWS = {"bf16": 128, "fp8": 2**20, "nvfp4": MOST_FP4_TOKENS}
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, exact: bool = False) -> Tensor:
     """With `exact`, a row's result does not depend on how many others there are."""
-    if (
-        x.ndim == 2
-        and weight.dtype == torch.bfloat16
-        and not torch.is_grad_enabled()
-        and fits("bf16", x, weight, exact)
-    ):
+    if fits_bf16(x, weight, exact):
         return multiply("bf16", x, weight, bias=bias, exact=exact)
     return plain.linear(x, weight, bias, exact)
 
@@ -45,8 +50,40 @@ def quantized_linear(
             and fits("nvfp4", x, weight.codes, exact)
             and scales_fit(x, blocks, exact)
         ):
-            return multiply("nvfp4", x, weight.codes, blocks, None, weight.row_scales, bias, exact=exact)
+            return multiply("nvfp4", x, weight.codes, blocks, None, weight.row_scales, bias)
     return kernel.quantized_linear(x, weight, bias, launch, exact)
+
+
+def gated_linear(
+    x: Activations,
+    weight: Tensor | Quantized,
+    bias: Tensor | None,
+    into: InputFormat | None = None,
+    exact: bool = False,
+) -> Activations:
+    """The halves are not rounded before they meet, so with `exact` a weight has one launch for any rows, or two."""
+    halves_fit, gate = weight.shape[0] % 8 == 0, partial(multiply, bias=bias, exact=exact, gated=True)
+    if isinstance(weight, Tensor):
+        assert isinstance(x, Tensor)
+        # Here a small model's whole step measured 10% faster with two.
+        slower = not exact and 32 < len(x) <= 64 and weight.nbytes <= SMALL_WEIGHT_BYTES
+        if halves_fit and not slower and fits_bf16(x, weight, exact=True):
+            return quantize(gate("bf16", x, weight), into)
+        return silu_mul(linear(x, weight, bias, exact), into)
+    if (
+        isinstance(x, Quantized)
+        and (x.format, x.dtype) == ("fp8", torch.bfloat16)
+        and weight.tile_scales is None
+        and halves_fit
+        and fits("fp8", x.codes, weight.codes, exact=True)
+    ):
+        return quantize(gate("fp8", x.codes, weight.codes, None, x.row_scales, weight.row_scales), into)
+    return silu_mul(quantized_linear(x, weight, bias, exact=exact), into)
+
+
+def fits_bf16(x: Tensor, weight: Tensor, exact: bool) -> bool:
+    decoding = x.ndim == 2 and weight.dtype == torch.bfloat16 and not torch.is_grad_enabled()
+    return decoding and fits("bf16", x, weight, exact)
 
 
 def fits(operands: str, x: Tensor, weight: Tensor, exact: bool) -> bool:
@@ -88,24 +125,29 @@ def multiply(
     bias: Tensor | None = None,
     tiling: Tiling | None = None,
     exact: bool = False,
+    gated: bool = False,
 ) -> Tensor:
     """The weight, its scales and the bias are read early, so no kernel of ours may have just written them."""
     rows, channels, steps = len(x), len(weight), -(-weight.shape[1] * weight.itemsize // LINE)
-    tiling = tiling or choose_tiling(operands, rows, channels, steps, card_of(x.device).processors, exact)
+    tiling = tiling or choose_tiling(operands, rows, channels, steps, card_of(x.device).processors, exact, gated)
     boxes = [
         nvrtc.tensor_map(x, tiling.tokens),
-        nvrtc.tensor_map(weight, tiling.channels),
+        nvrtc.tensor_map(weight, tiling.box_rows),
     ]
-    out = x.new_empty(rows, channels, dtype=torch.bfloat16)
+    outputs = channels // 2 if tiling.gated else channels
+    out = x.new_empty(rows, outputs, dtype=torch.bfloat16)
+    if isinstance(tiling, PersistentTiling):
+        boxes.append(nvrtc.tensor_map(out, 16))
     factors = block_scales, token_scales, channel_scales, bias
     assert tiling.steps * tiling.splits >= steps, "the tiling covers the depth"
+    assert operands != "bf16" or (token_scales is None and channel_scales is None)
     assert bias is None or bias.dtype == out.dtype
     assert all(own is None or own.data_ptr() % (4 * own.itemsize) == 0 for own in factors[2:]), "read four at a time"
-    load(tiling, x.device)(tiling.grid(rows, channels), [*factors, out, rows, channels, steps], boxes)
+    load(tiling, x.device)(tiling.grid(rows, outputs), [*factors, out, rows, outputs, steps], boxes)
     return out
 
 
 @cache
 def load(tiling: Tiling, device: torch.device) -> nvrtc.Kernel:
     cubin = nvrtc.build(tiling.source(), "sm_90a")
-    return nvrtc.Kernel(cubin, "linear", 32 * tiling.warps + 32, tiling.shared_bytes, device, early=True)
+    return nvrtc.Kernel(cubin, "linear", tiling.threads, tiling.shared_bytes, device, early=True)

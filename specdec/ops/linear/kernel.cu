@@ -23,17 +23,17 @@ struct Tile {
     int split, token, channel, first_step, steps;
 
     INLINE Tile(int all_steps) {
-        split = blockIdx.x % SPLITS, token = blockIdx.x / SPLITS * TOKENS, channel = blockIdx.y * CHANNELS;
+        split = blockIdx.x % SPLITS, token = blockIdx.x / SPLITS * TOKENS, channel = blockIdx.y * OUTPUTS;
         if (BANDED) token += blockIdx.z * (gridDim.x / SPLITS) * TOKENS;
         first_step = split * all_steps / SPLITS, steps = (split + 1) * all_steps / SPLITS - first_step;
     }
 };
 
-INLINE void fetch(Shared& shared, const Tile& tile, const TensorMap& x, const TensorMap& weight) {
+INLINE void fetch(Shared& shared, const Tile& tile, int channels, const TensorMap& x, const TensorMap& weight) {
     const u64 policy = gridDim.x == SPLITS ? READ_ONCE : KEEP;
     const auto fetch_weights = [&](int n, int s) {
         shared.full[s].expect(sizeof(Stage));
-        copy_box(shared.stages[s].weights, weight, 128 * (tile.first_step + n), tile.channel, shared.full[s], policy);
+        copy_weights(shared.stages[s], weight, tile.first_step + n, tile.channel, channels, shared.full[s], policy);
     };
     const auto fetch_x = [&](int n, int s) {
 #pragma unroll
@@ -75,16 +75,20 @@ INLINE void multiply(Shared& shared, const Tile& tile, Sums& sums) {
 
 // The end of the work, in which a thread has four channels of every few tokens. The splits take turns at the tokens.
 struct Columns {
-    static constexpr int QUADS = CHANNELS / 4, STRIDE = THREADS / QUADS * SPLITS;
+    static constexpr int QUADS = OUTPUTS / 4, STRIDE = THREADS / QUADS * SPLITS;
     int channel;
-    float4 scale;
-    uint2 bias;
+    float4 scale[HALVES];
+    uint2 bias[HALVES];
+    bool biased;
 
     INLINE Columns(const Tile& tile, const float* scales, const bf16* biases, int channels) {
-        channel = threadIdx.x % QUADS * 4;
-        const int at = min(tile.channel + channel, channels - 4);
-        scale = scales ? *(const float4*)(scales + at) : float4{1, 1, 1, 1};
-        bias = biases ? *(const uint2*)(biases + at) : uint2{};
+        channel = threadIdx.x % QUADS * 4, biased = biases;
+#pragma unroll
+        for (int half = 0; half < HALVES; half++) {
+            const int at = half * channels + min(tile.channel + channel, channels - 4);
+            scale[half] = scales ? *(const float4*)(scales + at) : float4{1, 1, 1, 1};
+            bias[half] = biases ? *(const uint2*)(biases + at) : uint2{};
+        }
     }
 
     INLINE void store(const Shared& shared, const Tile& tile, bf16* out, int rows, int channels) const {
@@ -93,23 +97,31 @@ struct Columns {
         out += (i64)tile.token * channels + tile.channel + channel;
 #pragma unroll 4
         for (int token = first; token < end; token += STRIDE) {
-            float4 sum = {};
-#pragma unroll
-            for (int i = 0; i < SPLITS * PARTS; i++) {
-                const float* at = &shared.parts[i % PARTS][token][channel];
-                const float4 part = SPLITS == 1 ? *(const float4*)at : load_from(i / PARTS, at);
-                sum = i ? float4{sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w} : part;
-            }
             const float own = shared.token_scales[token];
-            const u64 low = pack(sum.x * own * scale.x + first_of(bias.x), sum.y * own * scale.y + second_of(bias.x));
-            const u64 high = pack(sum.z * own * scale.z + first_of(bias.y), sum.w * own * scale.w + second_of(bias.y));
+            float values[HALVES][4];
+#pragma unroll
+            for (int half = 0; half < HALVES; half++) {
+                float4 sum = {};
+#pragma unroll
+                for (int i = 0; i < SPLITS * PARTS; i++) {
+                    const float* at = &shared.parts[i % PARTS][token][half * OUTPUTS + channel];
+                    const float4 part = SPLITS == 1 ? *(const float4*)at : load_from(i / PARTS, at);
+                    sum = i ? float4{sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w} : part;
+                }
+                values[half][0] = scaled(sum.x, own, scale[half].x, first_of(bias[half].x), biased);
+                values[half][1] = scaled(sum.y, own, scale[half].y, second_of(bias[half].x), biased);
+                values[half][2] = scaled(sum.z, own, scale[half].z, first_of(bias[half].y), biased);
+                values[half][3] = scaled(sum.w, own, scale[half].w, second_of(bias[half].y), biased);
+            }
+            const u64 low = pack(result(values, 0), result(values, 1));
+            const u64 high = pack(result(values, 2), result(values, 3));
             *(u64*)(out + token * channels) = high << 32 | low;
         }
     }
 };
 
-// A scale or bias that is null is left out.
-extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS + 32, BLOCKS_PER_SM) linear(
+// A scale or bias that is null is left out. `channels` are those of the result.
+extern "C" __global__ void CLUSTERED __launch_bounds__(BLOCK_THREADS, BLOCKS_PER_SM) linear(
     const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weight, const u8* block_scales,
     const float* token_scales, const float* channel_scales, const bf16* bias, bf16* out, i64 rows, i64 channels,
     i64 steps) {
@@ -124,7 +136,7 @@ extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS + 32, BLOCKS_PER_
 
     const Columns columns(tile, channel_scales, bias, channels);
     if (fetches) {
-        if (threadIdx.x == THREADS) fetch(shared, tile, x, weight);
+        if (threadIdx.x == THREADS) fetch(shared, tile, channels, x, weight);
         __syncwarp();
     } else {
         if (FP4) wait_for_own_copies(), sync_first(THREADS);

@@ -2,9 +2,15 @@
 // In the tensor cores' layouts a lane is in one of 8 groups, at one of 4 places.
 
 INLINE int warp() { return threadIdx.x / 32; }
+INLINE int lane() { return threadIdx.x % 32; }
 INLINE int team() { return TEAMS == 1 ? 0 : warp() / (WARPS / TEAMS); }
 INLINE int group() { return threadIdx.x % 32 / 4; }
 INLINE int place() { return threadIdx.x % 4; }
+
+INLINE void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" :: "l"(global)); }
+
+// Before the copy engine or the tensor cores read what this thread wrote to shared memory.
+INLINE void publish_to_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 using Line = u8[128];
 constexpr int LINES = FP4 ? 4 : 1;  // of x, that go with one line of weights
@@ -14,6 +20,25 @@ using Parts = float[PARTS][TOKENS][PITCH];
 using BlockScales = u8[FP4 ? CHANNELS : 1][16 * (STEPS | 1)];  // 16 for each step
 
 struct Stage { Line x[LINES][TOKENS], weights[CHANNELS]; };
+
+// A GATED weight has the gate's rows, and then as many that they multiply. A tile takes half its channels from each.
+constexpr int HALVES = GATED ? 2 : 1, OUTPUTS = CHANNELS / HALVES;
+
+INLINE void copy_weights(Stage& stage, const TensorMap& weight, int step, int channel, int channels, Barrier& landed,
+                         u64 policy) {
+#pragma unroll
+    for (int half = 0; half < HALVES; half++)
+        copy_box(stage.weights[half * OUTPUTS], weight, 128 * step, half * channels + channel, landed, policy);
+}
+
+// Both kernels end a sum with these two, which leave the compiler no choice of where to round.
+INLINE float scaled(float sum, float token_scale, float channel_scale, float bias, bool biased) {
+    return SCALED ? fmaf(sum * token_scale, channel_scale, bias) : biased ? sum + bias : sum;
+}
+INLINE float result(const float (&values)[HALVES][4], int i) {
+    const float first = values[0][i];
+    return GATED ? __fdividef(first, __fadd_rn(1, __expf(-first))) * values[HALVES - 1][i] : first;
+}
 
 #if !FP4
 
