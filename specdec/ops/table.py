@@ -46,6 +46,7 @@ class Ops:
     grow_tree: Callable[..., Tree]
     join_features: Callable[..., Tensor]
     kl: Callable[..., tuple[Tensor, Tensor]]
+    layer_norm: Callable[..., Tensor]
     linear: Callable[..., Tensor]
     local_conv: Callable[..., Tensor]
     look_back: Callable[..., tuple[Tensor, Tensor]]
@@ -65,6 +66,8 @@ class Ops:
     snapshot_verify: Callable[..., Tensor]
     top_k: Callable[..., tuple[Tensor, Tensor]]
     tree_path: Callable[..., Path]
+    vision_attention: Callable[..., Tensor]
+    vision_linear: Callable[..., Tensor]
     window: Callable[..., Window]
 
 
@@ -74,6 +77,7 @@ def load_ops(backend: str) -> Ops:
     modules = [import_module(f"specdec.ops.{name}.{MODULES[backend]}") for name in names]
     ops = Ops(backend, *(getattr(module, name) for module, name in zip(modules, names, strict=True)))
     if backend == "cuda":
+        ops = replace(ops, vision_linear=import_module("specdec.ops.vision_linear.cuda").vision_linear)
         gemms, verify = (import_module(f"specdec.ops.{name}.cuda") for name in ("linear", "replay_verify"))
         linears = {name: getattr(gemms, name) for name in ("linear", "quantized_linear", "gated_linear")}
         return replace(ops, replay_verify=verify.replay_verify, **linears)
