@@ -18,28 +18,30 @@ TEMPLATE = (
 )
 
 
-def image_processor():
+def image_processor(tile=TILE, tokens=TOKENS_PER_TILE):
     """transformers' own, as saved with the target: a page is 2 x 2 tiles and an overview."""
     vocabulary = {token: index for index, token in enumerate(SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet()))}
     bytewise = Tokenizer(models.BPE(vocabulary, []))
     bytewise.pre_tokenizer, bytewise.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     bytewise.add_special_tokens(SPECIAL)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=bytewise, pad_token=SPECIAL[0], eos_token=SPECIAL[1])
-    images = Idefics3ImageProcessorPil(size={"longest_edge": 2 * TILE}, max_image_size={"longest_edge": TILE})
-    return Idefics3Processor(images, tokenizer, image_seq_len=TOKENS_PER_TILE, chat_template=TEMPLATE)
+    images = Idefics3ImageProcessorPil(size={"longest_edge": 2 * tile}, max_image_size={"longest_edge": tile})
+    return Idefics3Processor(images, tokenizer, image_seq_len=tokens, chat_template=TEMPLATE)
 
 
-def save_image_target(folder, family="idefics3") -> Path:
+def save_image_target(folder, family="idefics3", scale_factor=2, **vision) -> Path:
     """Random weights, large enough that the output depends on the image."""
-    processor = image_processor()
+    vision = {"num_hidden_layers": 1, "image_size": TILE, "patch_size": 8} | vision
+    side = vision["image_size"]
+    processor = image_processor(side, (side // vision["patch_size"] // scale_factor) ** 2)
     shared = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "initializer_range": 0.2}
     tokens = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
     text = {"model_type": "llama", "vocab_size": len(processor.tokenizer), "max_position_embeddings": 8192}
     config = AutoConfig.for_model(
         family,
         text_config=shared | tokens | text | {"num_hidden_layers": 4, "num_key_value_heads": 1},
-        vision_config=shared | {"num_hidden_layers": 1, "image_size": TILE, "patch_size": 8},
-        scale_factor=2,
+        vision_config=shared | vision,
+        scale_factor=scale_factor,
         image_token_id=processor.image_token_id,
         pad_token_id=0,
     )

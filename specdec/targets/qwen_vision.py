@@ -11,6 +11,7 @@ from transformers import AutoModel
 
 from specdec.errors import SpecdecError, first_line, require
 from specdec.hardware import upload
+from specdec.ops.table import Ops
 from specdec.targets.config import TargetConfig
 from specdec.targets.family import ImageFamily
 from specdec.targets.frontend import Frontend
@@ -23,9 +24,9 @@ class QwenTower(MRopeTower):
     visual: Any
 
     def __init__(
-        self, frontend: Frontend, tensors: dict[str, Tensor], device: torch.device, dtype: torch.dtype
+        self, frontend: Frontend, tensors: dict[str, Tensor], ops: Ops, device: torch.device, dtype: torch.dtype
     ) -> None:
-        super().__init__(frontend, tensors, device, dtype)
+        super().__init__(frontend, tensors, ops, device, dtype)
         self.token_side = frontend.processor.token_side
         # No checkpoint holds the frequencies, and they must stay float32.
         for name, module in list(self.visual.named_children()):

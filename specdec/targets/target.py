@@ -76,7 +76,7 @@ def load_target(
     decoder.load(tensors)
     prepack(decoder, ops)
     if config.image_family and config.reads_images:
-        return Target(decoder, frontend, config.image_family.tower(frontend, vision_tensors, device, dtype))
+        return Target(decoder, frontend, config.image_family.tower(frontend, vision_tensors, ops, device, dtype))
     return Target(decoder, frontend, None)
 
 

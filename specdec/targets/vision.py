@@ -1,4 +1,4 @@
-"""What the families' vision towers share. Their layers are transformers', in front of our decoder."""
+"""What the families' vision towers share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from specdec.layers.fusion import load_weights
 from specdec.ops.batch import Batch
+from specdec.ops.table import Ops
 from specdec.targets.config import TargetConfig
 from specdec.targets.frontend import Frontend
 
@@ -17,7 +18,7 @@ class VisionTower(nn.Module, ABC):
     """Called with a list of requests' tiles, it gives each request a row for each image token, for `place`."""
 
     def __init__(
-        self, frontend: Frontend, tensors: dict[str, Tensor], device: torch.device, dtype: torch.dtype
+        self, frontend: Frontend, tensors: dict[str, Tensor], ops: Ops, device: torch.device, dtype: torch.dtype
     ) -> None:
         super().__init__()
         config, images = frontend.config, frontend.processor.image_processor
@@ -39,9 +40,9 @@ class VisionTower(nn.Module, ABC):
         """Puts all of a batch's rows [n, H] at `places` [n] among its embeddings [N, H]."""
         embeddings[places] = rows
 
-    @abstractmethod
     def exact(self) -> "VisionTower":
-        """One with the same weights, and passes whose size no other image changes. Libraries choose kernels by it."""
+        """One in which an image's embeddings do not depend on the other images, as is so in all of ours."""
+        return self
 
     def normalize(self, tiles: Tensor) -> Tensor:
         """Tiles travel as bytes, a quarter of the size, and are scaled here as the processor would have."""
@@ -52,10 +53,6 @@ class MRopeTower(VisionTower):
     """Of a target with M-RoPE, where an image's tokens have their row and column for positions."""
 
     token_side: int  # in pixels
-
-    def exact(self) -> "MRopeTower":
-        """Each image has a pass of its own already."""
-        return self
 
     def grid(self, image: Tensor) -> tuple[int, int]:
         """Rows and columns of tokens."""

@@ -8,7 +8,6 @@ from exact_runs import Baseline
 from exact_runs import decode as decode_exactly
 from tiny import ScriptedDrafter, save_target
 from tiny_hybrid import FULL, LINEAR, save_hybrid
-from tiny_vision import TILE, save_image_target
 
 from specdec import Engine, SamplingParams, SpecdecError
 from specdec.data.encoding import encode_samples
@@ -19,7 +18,6 @@ from specdec.evaluation import evaluate as evaluation
 from specdec.evaluation.summary import require_lossless
 from specdec.ops.table import exact_ops, load_ops
 from specdec.targets.exact import exact_target
-from specdec.targets.families.idefics3 import EXACT_TILES
 from specdec.targets.target import load_target
 
 
@@ -60,16 +58,6 @@ def test_a_cutoff_does_not_depend_on_whether_a_penalty_widened_the_logits():
     seen = []
     exact_ops(replace(load_ops("triton"), cutoff=seen.append)).cutoff(torch.zeros(1, 8, dtype=torch.bfloat16))
     assert seen[0].dtype == torch.float32
-
-
-def test_the_towers_passes_have_one_size(tmp_path):
-    tower, sizes = load_target(save_image_target(tmp_path), "cpu").vision, []
-    tiles = [torch.randint(256, (count, 3, TILE, TILE), dtype=torch.uint8) for count in (5, 7)]
-    expected = tower(tiles)
-    tower.connector.register_forward_hook(lambda _, inputs, out: sizes.append(len(out)))
-    torch.testing.assert_close(tower.exact()(tiles), expected, atol=1e-4, rtol=1e-4)
-    tower.exact()([tiles[0][4:]])
-    assert sizes == [EXACT_TILES] * 3 and not tower.fills_passes
 
 
 def test_what_cannot_be_exact_is_refused_only_on_request(target, hybrid, tmp_path):

@@ -8,8 +8,6 @@ import torch
 from exact_runs import Baseline
 from tiny import BranchingDrafter, save_target
 from tiny_hybrid import FULL, LINEAR, ROPE, save_hybrid
-from tiny_vision import save_image_target
-from transformers import AutoConfig, AutoModel
 
 from specdec import Engine, SamplingParams
 from specdec.engine.settings import EngineSettings
@@ -90,19 +88,3 @@ def test_a_rows_product_is_the_same_among_any_others(backend, format, device):
         truth = x.float() @ (weight if matrix is None else replace(matrix, dtype=torch.float32).expand()).float().T
         assert (whole - truth).norm() < (0.04 if format == "fp8" else 0.004) * truth.norm()
         assert all(torch.equal(part, whole[-len(part) :]) for part in parts)
-
-
-def test_a_tiles_embeddings_are_the_same_at_any_place_of_a_pass(tmp_path, device):
-    """granite-docling's tower, cut to two layers."""
-    tower = load_target(save_image_target(tmp_path), device, "bfloat16").vision
-    vision = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "num_hidden_layers": 2}
-    text = {"model_type": "llama", "hidden_size": 576, "num_attention_heads": 9, "num_hidden_layers": 1}
-    vision |= {"image_size": 512, "patch_size": 16}
-    config = AutoConfig.for_model("idefics3", vision_config=vision, text_config=text, scale_factor=4)
-    with device:
-        whole = AutoModel.from_config(config, attn_implementation="sdpa").bfloat16().requires_grad_(False).eval()
-    tower.vision_model, tower.connector = whole.vision_model, whole.connector
-    tower.positions, tiles = tower.read_positions(512), torch.randint(256, (17, 3, 512, 512), dtype=torch.uint8)
-    (expected,) = tower.exact()([tiles])
-    for first in (1, 4, 16):
-        assert torch.equal(tower.exact()([tiles[first:]])[0], expected[64 * first :])

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 from tiny_vision import TILE, TOKENS_PER_TILE, image_processor, save_image_target, write_pdf
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForImageTextToText
+from transformers import AutoModel, AutoModelForImageTextToText
 
 from specdec import Engine, SamplingParams
 from specdec.data.reading import read_samples
@@ -114,11 +114,18 @@ def test_a_white_tile_is_read_only_once(folder):
     tower, read = load_target(folder, "cpu", "float32").vision, []
     tiles = torch.full((4, 3, TILE, TILE), 255, dtype=torch.uint8)
     tiles[1, 2, 3, 5], tiles[3, 0, 0, 0] = 254, 0
-    expected = tower.embed(tower.normalize(tiles))
-    tower.connector.register_forward_hook(lambda _, inputs, out: read.append(len(out)))
+    expected = tower.embed(tiles)
+    tower.embed = lambda tiles, embed=tower.embed: read.append(len(tiles)) or embed(tiles)
     first, second = tower([tiles, tiles[2:3]])
     torch.testing.assert_close(first, expected.flatten(0, 1), rtol=1e-4, atol=1e-5)
     assert torch.equal(tower([tiles[:1]])[0], second) and sum(read) == 3
+
+
+def test_another_activation_equals_transformers(tmp_path):
+    target = load_target(save_image_target(tmp_path, hidden_act="relu"), "cpu", "float32")
+    tiles, model = target.frontend.encode(chat(noise(50, 70))).tiles, AutoModel.from_pretrained(tmp_path)
+    expected = model.connector(model.vision_model(target.vision.normalize(tiles)).last_hidden_state)
+    torch.testing.assert_close(target.vision([tiles])[0], expected.flatten(0, 1), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.gpu
@@ -127,8 +134,7 @@ def test_the_tower_never_waits_for_the_gpu(folder):
     tiles = target.frontend.encode(chat(noise(50, 70))).tiles
     torch.cuda.set_sync_debug_mode("error")
     try:
-        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
-            [embeddings] = target.vision([tiles])
+        [embeddings] = target.vision([tiles])
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert embeddings.isfinite().all()

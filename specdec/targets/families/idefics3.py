@@ -1,8 +1,7 @@
-"""Idefics3 and SmolVLM: transformers' processor and vision tower, and a faster way to the processor's tiles."""
+"""Idefics3 and SmolVLM: the vision tower, transformers' processor, and a faster way to the processor's tiles."""
 
 import math
 from collections.abc import Sequence
-from copy import copy
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any
@@ -14,49 +13,36 @@ from torch import Tensor
 from transformers import AutoModel
 
 from specdec.hardware import upload
+from specdec.ops.table import Ops
 from specdec.targets.config import TargetConfig
 from specdec.targets.family import ImageFamily
 from specdec.targets.frontend import Frontend
+from specdec.targets.siglip import Siglip
+from specdec.targets.tile_graphs import TileGraphs
 from specdec.targets.vision import VisionTower
 
 # Tiles per pass: enough to fill a GPU, and on a CPU few enough to stay near its cache.
-TILES_AT_ONCE = {"cuda": 68, "cpu": 2}
-EXACT_TILES = 9  # a page of 13 or 17 takes two such passes
+TILES_AT_ONCE = {"cuda": 33, "cpu": 2}
 Size = tuple[int, int]  # width, height
 
 
 class Idefics3Tower(VisionTower):
-    fills_passes = False  # with black tiles, up to EXACT_TILES
     white_tile: Tensor | None = None  # its embeddings, from the first time that one came
 
     def __init__(
-        self, frontend: Frontend, tensors: dict[str, Tensor], device: torch.device, dtype: torch.dtype
+        self, frontend: Frontend, tensors: dict[str, Tensor], ops: Ops, device: torch.device, dtype: torch.dtype
     ) -> None:
-        super().__init__(frontend, tensors, device, dtype)
-        self.positions = self.read_positions(frontend.processor.image_processor.max_image_size["longest_edge"])
+        super().__init__(frontend, tensors, ops, device, dtype)
+        side = frontend.processor.image_processor.max_image_size["longest_edge"]
+        self.encoder = Siglip(self.vision_model, side, ops)
+        self.gain, self.shift = self.scale / self.std, -self.mean / self.std  # `normalize` in one operation
+        self.graphs = None
+        if device.type == "cuda" and ops.backend != "reference":
+            self.graphs = TileGraphs(self.embed, TILES_AT_ONCE["cuda"], side, device)
 
     def build(self, config: TargetConfig) -> None:
-        whole = AutoModel.from_config(config.source, attn_implementation="sdpa")
+        whole = AutoModel.from_config(config.source)
         self.vision_model, self.connector = whole.vision_model, whole.connector
-
-    def exact(self) -> "Idefics3Tower":
-        twin = copy(self)
-        twin.fills_passes, twin.white_tile = True, None
-        return twin
-
-    def read_positions(self, side: int) -> Tensor:
-        """A full tile's position embeddings [1, patches, width].
-
-        transformers derives them from a mask at every call, which waits for the device. They are not always the
-        table in order, since it rounds coordinates in the model's dtype, so we record what it looks up.
-        """
-        embeddings, device, dtype = self.vision_model.embeddings, self.vision_model.device, self.vision_model.dtype
-        patches = side // embeddings.patch_size
-        full = torch.ones(1, patches, patches, dtype=torch.bool, device=device)
-        looked_up: list[Tensor] = []
-        with embeddings.position_embedding.register_forward_hook(lambda _, ids, found: looked_up.append(found)):
-            embeddings(torch.zeros(1, 3, side, side, device=device, dtype=dtype), full)
-        return looked_up[0]
 
     def forward(self, tiles: list[Tensor]) -> list[Tensor]:
         """Each request's uint8 tiles [n, 3, S, S] to its image tokens' embeddings [n * tokens per tile, H]."""
@@ -65,29 +51,31 @@ class Idefics3Tower(VisionTower):
         embeddings = self.read([tile for tile, is_white in zip(on_device, white) if not is_white])
         for at in np.flatnonzero(white).tolist():
             if self.white_tile is None:
-                self.white_tile = self.read([on_device[at]])[0].clone()
+                (self.white_tile,) = self.read([on_device[at]])
             embeddings.insert(at, self.white_tile)
         bounds = accumulate(map(len, tiles), initial=0)
         return [torch.cat(embeddings[start:end]) for start, end in pairwise(bounds)]
 
     def read(self, tiles: list[Tensor]) -> list[Tensor]:
         """Tiles [3, S, S] on the device to their embeddings [tokens per tile, H]."""
-        size = EXACT_TILES if self.fills_passes else TILES_AT_ONCE[self.mean.device.type]
+        size = TILES_AT_ONCE[self.mean.device.type]
         embeddings: list[Tensor] = []
         for first in range(0, len(tiles), size):
             part = tiles[first : first + size]
-            filling = [torch.zeros_like(part[0])] * (size - len(part)) if self.fills_passes else []
-            pixels = self.normalize(torch.stack(part + filling)).to(self.vision_model.dtype)
-            embeddings += self.embed(pixels)[: len(part)].unbind()
+            embeddings += (self.graphs(part) if self.graphs else self.embed(torch.stack(part))).unbind()
         return embeddings
 
-    def embed(self, pixels: Tensor) -> Tensor:
-        """[n, 3, S, S] to [n, tokens per tile, H]. Tiles are full, and with no mask attention can be flash."""
-        model = self.vision_model
-        # Contiguous, or every residual sum would inherit the convolution's layout and every norm would copy it.
-        patches = model.embeddings.patch_embedding(pixels).flatten(2).transpose(1, 2).contiguous()
-        hidden = model.encoder(patches + self.positions, attention_mask=None).last_hidden_state
-        return self.connector(model.post_layernorm(hidden))
+    def embed(self, tiles: Tensor) -> Tensor:
+        """uint8 [n, 3, S, S] to [n, tokens per tile, H]. On the kernels, no tile's result depends on the others."""
+        weight, size = self.connector.modality_projection.proj.weight, self.encoder.patch_size
+        pixels = tiles.unfold(2, size, size).unfold(3, size, size).movedim(1, 3)  # [n, rows, columns, 3, size, size]
+        patches = torch.addcmul(self.shift, pixels, self.gain, out=weight.new_empty(pixels.shape))
+        hidden = self.encoder(patches.flatten(3).flatten(1, 2))
+        # The pixel shuffle: a token is a square of patches, side by side.
+        across = pixels.shape[1] // self.connector.scale_factor
+        tokens = hidden.view(len(tiles), across, self.connector.scale_factor, across, -1).transpose(2, 3)
+        embeddings = self.encoder.ops.vision_linear(tokens.reshape(-1, weight.shape[1]), weight, None)
+        return embeddings.unflatten(0, (len(tiles), -1))
 
 
 class Idefics3(ImageFamily):
