@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from specdec.data.bad_rows import bad_row_error
 from specdec.data.samples import Sample
 from specdec.errors import SpecdecError
-from specdec.targets.frontend import EncodedPrompt, Frontend, Tiles
+from specdec.targets.frontend import EncodedPrompt, Frontend, Tiles, stored_channels
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,8 @@ class Encoder(Dataset):
         if len(encoded.token_ids) >= self.max_len:
             return f"its {len(encoded.token_ids)} tokens leave no room in engine.max_len={self.max_len}."
         hint = self.frontend.encode_hint(self.samples[index].hint() if self.hints else "")
-        return replace(encoded, tiles=None, hint=tuple(hint)), encoded.tiles
+        tiles = stored_channels(encoded.tiles) if isinstance(encoded.tiles, Tensor) else encoded.tiles
+        return replace(encoded, tiles=None, hint=tuple(hint)), tiles
 
 
 def encode_samples(
@@ -69,6 +71,6 @@ def encode_samples(
             skipped += 1
         else:
             prompt, tiles = result
-            yield sample, replace(prompt, tiles=tiles)
+            yield sample, replace(prompt, tiles=tiles.expand(-1, 3, -1, -1) if isinstance(tiles, Tensor) else tiles)
     if skipped:
         log.warning("Skipped %d of %d prompts.", skipped, len(samples))

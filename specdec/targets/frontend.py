@@ -157,10 +157,16 @@ class Frontend:
             raise SpecdecError(f"{self.config.name} has no tokenizer: use token ids, or add its tokenizer files.")
 
 
+def stored_channels(tiles: Tensor) -> Tensor:
+    """[..., 3, H, W], or [..., 1, H, W] of grey tiles whose channels are views of one. That is all that need travel."""
+    return tiles[..., :1, :, :] if tiles.stride(-3) == 0 else tiles
+
+
 def tile_spans(token_ids: list[int], tiles: Tiles, marker: int) -> list[TileSpan]:
     """A tile is a run of markers. Where a template puts nothing between two, each tile is said to span all the rest."""
     runs = np.flatnonzero(np.diff(np.equal(token_ids, marker), prepend=False, append=False)).reshape(-1, 2).tolist()
     if len(runs) != len(tiles):
         runs = [[runs[0][0] if runs else 0, len(token_ids)]] * len(tiles)
-    digests = (f"{sha256(tile.contiguous().numpy().data).hexdigest()}{list(tile.shape)}" for tile in tiles)
+    stored = (stored_channels(tile).contiguous() for tile in tiles)
+    digests = (f"{sha256(tile.numpy().data).hexdigest()}{list(tile.shape)}" for tile in stored)
     return [TileSpan(start, end, digest) for (start, end), digest in zip(runs, digests, strict=True)]

@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModel, AutoModelForImageTextToText
 
 from specdec import Engine, SamplingParams
+from specdec.data.encoding import encode_samples
 from specdec.data.reading import read_samples
 from specdec.errors import SpecdecError
 from specdec.targets.config import read_target_config
@@ -119,6 +121,17 @@ def test_a_white_tile_is_read_only_once(folder):
     first, second = tower([tiles, tiles[2:3]])
     torch.testing.assert_close(first, expected.flatten(0, 1), rtol=1e-4, atol=1e-5)
     assert torch.equal(tower([tiles[:1]])[0], second) and sum(read) == 3
+
+
+def test_a_grey_page_travels_as_one_channel(folder, tmp_path, device):
+    target = load_target(folder, device)
+    samples = read_samples(write_pdf(tmp_path / "a.pdf", ["Grey", b"1 0 0 rg 99 99 101 201 re f"]))
+    samples = [replace(sample, edge=2 * TILE) for sample in samples]
+    encoded = encode_samples(samples, target.frontend, 512, workers=1, pin=device.type == "cuda")
+    for (sample, prompt), copies in zip(encoded, (3, 1), strict=True):
+        assert torch.equal(prompt.tiles, target.frontend.encode(sample.prompt()).tiles)
+        assert prompt.tiles.numel() == copies * prompt.tiles.untyped_storage().nbytes()
+        assert torch.equal(*(target.vision([tiles])[0] for tiles in (prompt.tiles, prompt.tiles.contiguous())))
 
 
 def test_another_activation_equals_transformers(tmp_path):

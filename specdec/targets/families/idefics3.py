@@ -16,7 +16,7 @@ from specdec.hardware import upload
 from specdec.ops.table import Ops
 from specdec.targets.config import TargetConfig
 from specdec.targets.family import ImageFamily
-from specdec.targets.frontend import Frontend
+from specdec.targets.frontend import Frontend, stored_channels
 from specdec.targets.siglip import Siglip
 from specdec.targets.tile_graphs import TileGraphs
 from specdec.targets.vision import VisionTower
@@ -46,8 +46,10 @@ class Idefics3Tower(VisionTower):
 
     def forward(self, tiles: list[Tensor]) -> list[Tensor]:
         """Each request's uint8 tiles [n, 3, S, S] to its image tokens' embeddings [n * tokens per tile, H]."""
-        on_device = [tile for part in tiles for tile in upload(part, self.mean.device, torch.uint8)]
-        white = [_is_white(tile) for part in tiles for tile in part.numpy()]  # as most pages have in their margins
+        stored = [stored_channels(part) for part in tiles]
+        uploaded = (upload(part, self.mean.device, torch.uint8) for part in stored)
+        on_device = [tile for part in uploaded for tile in part.expand(-1, 3, -1, -1).contiguous()]
+        white = [_is_white(tile) for part in stored for tile in part.numpy()]  # as most pages have in their margins
         embeddings = self.read([tile for tile, is_white in zip(on_device, white) if not is_white])
         for at in np.flatnonzero(white).tolist():
             if self.white_tile is None:
@@ -101,7 +103,7 @@ class Idefics3(ImageFamily):
         grids = {"rows": [rows], "cols": [columns]}
         first, *rest = text.split(processor.image_token)
         text = first + "".join(processor.replace_image_token(grids, index) + part for index, part in enumerate(rest))
-        return text, torch.from_numpy(tiles[0] if len(tiles) == 1 else np.concatenate(tiles))
+        return text, tiles[0] if len(tiles) == 1 else torch.cat(tiles)
 
     def page_tokens(self, processor: Any, edge: int) -> int:
         return 2048  # the processor scales every page to one size, which takes about 1,150
@@ -112,7 +114,7 @@ def _is_white(tile: np.ndarray) -> bool:
     return bool(tile[0, ::8].min() == 255 and tile.min() == 255)
 
 
-def _cut(image: Image.Image, options: Any) -> tuple[np.ndarray, int, int]:
+def _cut(image: Image.Image, options: Any) -> tuple[Tensor, int, int]:
     """An RGB image's tiles, row by row and then an overview of it all, and the numbers of rows and columns."""
     side = options.max_image_size["longest_edge"]
     if options.do_resize and (size := _scaled_size(image, options.size)) != image.size:
@@ -122,12 +124,12 @@ def _cut(image: Image.Image, options: Any) -> tuple[np.ndarray, int, int]:
     if rows == columns == 1:
         rows = columns = 0
 
-    tiles = np.empty((rows * columns + 1, 3, side, side), np.uint8)
+    tiles = np.empty((rows * columns + 1, len(planes), side, side), np.uint8)
     if rows:
-        grid = tiles[:-1].reshape(rows, columns, 3, side, side)
+        grid = tiles[:-1].reshape(rows, columns, -1, side, side)
         grid[:] = planes.reshape(-1, rows, side, columns, side).transpose(1, 3, 0, 2, 4)
     tiles[-1] = _resize(planes, (side, side), options.resample)
-    return tiles, rows, columns
+    return torch.from_numpy(tiles).expand(-1, 3, -1, -1), rows, columns
 
 
 def _scaled_size(image: Image.Image, size: Any) -> Size:
@@ -150,8 +152,9 @@ def _grid(image: Image.Image, side: int) -> tuple[int, int]:
 
 def _to_planes(image: Image.Image) -> np.ndarray:
     """An RGB image as uint8 [3, H, W], or as [1, H, W] if it is grey."""
-    red, green, blue = (np.asarray(plane) for plane in image.split())
-    return red[None] if np.array_equal(red, green) and np.array_equal(red, blue) else np.stack([red, green, blue])
+    red, green, blue = (image.tobytes("raw", channel) for channel in "RGB")
+    planes = red if red == green == blue else b"".join([red, green, blue])
+    return np.frombuffer(planes, np.uint8).reshape(-1, image.height, image.width)
 
 
 def _resize(planes: np.ndarray, size: Size, resample: int) -> np.ndarray:
