@@ -15,7 +15,8 @@ class TileGraphs:
         self.tiles = torch.zeros(most_tiles, 3, side, side, dtype=torch.uint8, device=device)
         self.graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
-        self.lock = Lock()  # engines in several threads may share a target
+        # Engines in several threads, each with its own streams, may share a target.
+        self.lock, self.done = Lock(), torch.cuda.current_stream(device).record_event()
 
     def __call__(self, tiles: Sequence[Tensor]) -> Tensor:
         """As `embed` of the tiles stacked."""
@@ -24,9 +25,12 @@ class TileGraphs:
                 if count not in self.graphs:
                     self.graphs[count] = self.capture(self.tiles[:count])
             graph, embeddings = self.graphs[len(tiles)]
+            self.done.wait()
             torch.stack(list(tiles), out=self.tiles[: len(tiles)])
             graph.replay()
-            return embeddings.clone()
+            embeddings = embeddings.clone()
+            self.done.record()
+            return embeddings
 
     def capture(self, tiles: Tensor) -> tuple[torch.cuda.CUDAGraph, Tensor]:
         self.embed(tiles)  # a first run compiles the kernels
