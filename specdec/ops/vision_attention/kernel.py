@@ -9,7 +9,7 @@ from torch import Tensor
 from specdec.ops.launch import launcher, wait_for_inputs
 
 # A program's queries, the keys of one step, warps and stages. Large heads need more room for each.
-SMALL_HEADS, LARGE_HEADS = (128, 64, 8, 3), (64, 32, 4, 2)
+SMALL_HEADS, LARGE_HEADS = (64, 64, 4, 3), (64, 32, 4, 2)
 
 
 @triton.jit

@@ -83,8 +83,11 @@ INLINE void multiply(Shared& shared, Sums& sums, u32 first, int steps) {
     }
 }
 
-// 1 + tanh(u) is twice the sigmoid of 2u, in which nothing cancels for a negative x.
-INLINE float gelu(float x) { return __fdividef(x, 1 + exp2f(x * (-2.3022081981f - 0.1029432396f * x * x))); }
+INLINE float gelu(float x) {
+    float t;
+    asm("tanh.approx.f32 %0, %1;" : "=f"(t) : "f"(x * (0.7978845608f + 0.0356774081f * x * x)));
+    return 0.5f * x + 0.5f * x * t;
+}
 
 // Of a warp's 16 rows, the 64 channels whose sums begin at `sums`. Piece p of line r goes to 16 * (p ^ r % 8).
 INLINE void round_into(Line (&lines)[16], const float* sums, const u32 (&biases)[8]) {
