@@ -8,15 +8,15 @@ from torch import Tensor
 from specdec.cache.pages import CacheLayout, KVCache
 from specdec.errors import require
 from specdec.ops.batch import Batch
-from specdec.ops.delta import MAX_WINDOW, DeltaInputs, DeltaShape, Ring, ring_size
+from specdec.ops.delta import MAX_WINDOW, Convolution, DeltaInputs, DeltaShape, Ring, ring_size
 from specdec.ops.table import Ops
 
 
 class RecurrentCache(ABC):
     """The states and convolution histories of `layers` layers, numbered from 0, for windows of up to `window`.
 
-    A prefill pass calls `convolve` then `prefill` in every layer. A decode step calls `convolve` then `verify`
-    in every layer, and `commit` once after the last. On a GPU, none of them reads the device.
+    A pass calls `mix` in every layer, and a decode step `commit` once after the last. On a GPU, neither reads the
+    device.
 
     As in the KV cache, everything is stored by a token's index in its sequence, so the tokens kept of a window
     are simply those below the slot's next `batch.starts`. A step keeps from 1 to all of them. One that keeps none
@@ -47,6 +47,11 @@ class RecurrentCache(ABC):
     def bytes_per_slot(self) -> int:
         """A cache on the `meta` device tells this without taking memory."""
         return sum(tensor.nbytes for tensor in self.tensors) // self.slots
+
+    def mix(self, layer: int, inputs: DeltaInputs, weight: Tensor, batch: Batch) -> Tensor:
+        """`convolve`, then `prefill` or `verify`."""
+        inputs = inputs._replace(qkv=self.convolve(layer, inputs.qkv, weight, batch))
+        return (self.prefill if batch.is_prefill else self.verify)(layer, inputs, batch)
 
     def convolve(self, layer: int, x: Tensor, weight: Tensor, batch: Batch) -> Tensor:
         """SiLU of the causal convolution of x [N, channels], possibly a strided view, with weight [channels, taps]."""
@@ -97,6 +102,13 @@ class ReplayCache(RecurrentCache):
             self.allocate(layers, (heads, size), self.state_dtype),
         )
         self.rings = [Ring(state, keys, u, totals, self.folded) for state, keys, u, totals in zip(*self.parts)]
+
+    def mix(self, layer: int, inputs: DeltaInputs, weight: Tensor, batch: Batch) -> Tensor:
+        """A step leaves the convolution to `replay_verify`, whose CUDA kernel does both."""
+        if batch.is_prefill:
+            return super().mix(layer, inputs, weight, batch)
+        assert batch.width <= self.window
+        return self.ops.replay_verify(inputs, self.rings[layer], batch, Convolution(weight, self.histories[layer]))
 
     def verify(self, layer: int, inputs: DeltaInputs, batch: Batch) -> Tensor:
         assert batch.width <= self.window

@@ -25,7 +25,6 @@ class GatedDeltaNet(nn.Module):
 
     def forward(self, x: Tensor, cache: RecurrentCache, batch: Batch) -> Tensor:
         qkv, z, b, a = self.in_proj(x).split_with_sizes(self.sizes, dim=1)
-        qkv = cache.convolve(self.index, qkv, self.conv1d.weight[:, 0], batch)
-        rule = cache.prefill if batch.is_prefill else cache.verify
-        out = rule(self.index, DeltaInputs(self.delta, qkv, a, b, self.A_log, self.dt_bias), batch)
+        inputs = DeltaInputs(self.delta, qkv, a, b, self.A_log, self.dt_bias)
+        out = cache.mix(self.index, inputs, self.conv1d.weight[:, 0], batch)
         return self.out_proj(self.ops.gated_norm(out, z, self.norm.weight, self.norm.eps, self.out_proj.input_format))

@@ -68,6 +68,13 @@ class DeltaInputs(NamedTuple):
         return [*per_value_head, v, *(gate[..., None] for gate in self.gates())]
 
 
+class Convolution(NamedTuple):
+    """The arguments of `causal_conv`, for an op that is given qkv from before it."""
+
+    weight: Tensor  # [channels, taps]
+    history: Tensor  # [slots, taps - 1 + window, channels]
+
+
 def inverse_norm(x: Tensor) -> Tensor:
     return torch.rsqrt(x.square().sum(-1, keepdim=True) + NORM_EPS)
 

@@ -94,13 +94,13 @@ def test_the_check_keeps_every_length_in_spite_of_near_ties(shape, changes):
 
 @pytest.mark.parametrize("changes", [{}, {"temperature": 0.3, "top_p": 0.7}])
 def test_the_check_finds_refused_drafts_in_the_state(shape, monkeypatch, changes):
-    def convolve(cache, layer, x, weight, batch, right=ReplayCache.convolve):
-        out = right(cache, layer, x, weight, batch)
+    def mix(cache, layer, inputs, weight, batch, right=ReplayCache.mix):
+        out = right(cache, layer, inputs, weight, batch)
         if not batch.is_prefill and batch.width > 1:
-            cache.histories[layer][batch.slots] = x[-1]
+            cache.histories[layer][batch.slots] = inputs.qkv[-1]
         return out
 
-    monkeypatch.setattr(ReplayCache, "convolve", convolve)
+    monkeypatch.setattr(ReplayCache, "mix", mix)
     with pytest.raises(SpecdecError, match=r"batch 1: speculation gave .* no near-tie explains"):
         check(shape, **changes)
 

@@ -38,20 +38,20 @@ def test_any_run_of_prefills_and_steps_equals_the_plain_recurrence(kind, window)
         mixed = F.conv1d(F.pad(inputs.qkv[tokens].T, (SHAPE.taps - 1, 0)), weight[:, None], groups=SHAPE.channels)
         expected.append(list(recurrence(take(inputs, tokens)._replace(qkv=F.silu(mixed.T)))))
 
-    def run(method, lengths, counts, kept, padding=0):
+    def run(is_prefill, lengths, counts, kept, padding=0):
         slots = [2, 0, 1] + [PADDING] * padding
         batch = rows_batch(slots, lengths + [0] * padding, counts + counts[:padding])
+        batch.is_prefill = is_prefill
         rows = [r * length + at + torch.arange(n) for r, (at, n) in enumerate(zip(lengths, counts))]
         for row, keep in zip(rows, kept):
             row[keep:] = torch.randint(length, row[keep:].shape)  # wrong drafts
         window_inputs = take(inputs, torch.cat(rows + rows[:padding]))
         for layer in range(2):
-            mixed = cache.convolve(layer, window_inputs.qkv, weight, batch)
-            out = method(layer, window_inputs._replace(qkv=mixed), batch)
+            out = cache.mix(layer, window_inputs, weight, batch)
             for truth, at, keep, begin in zip(expected, lengths, kept, batch.offsets):
                 wanted = torch.stack([o for o, _ in truth[at : at + keep]])
                 assert relative_error(out[begin : begin + keep], wanted) < 1e-11
-        if method == cache.verify:
+        if not is_prefill:
             cache.commit(batch)
         lengths = [at + keep for at, keep in zip(lengths, kept)]
         for state, truth, at in zip(states_of(cache, 1, batch.slots[:3], torch.tensor(lengths)), expected, lengths):
@@ -62,10 +62,10 @@ def test_any_run_of_prefills_and_steps_equals_the_plain_recurrence(kind, window)
         poison(cache)
         lengths = [0, 0, 0]
         for counts in prompts:
-            lengths = run(cache.prefill, lengths, counts, counts)
+            lengths = run(True, lengths, counts, counts)
         for _ in range(steps):
             width = rng.choice([1, window, window, rng.randint(1, window)])
-            lengths = run(cache.verify, lengths, [width] * 3, [width, rng.randint(1, width), 1], padding=2)
+            lengths = run(False, lengths, [width] * 3, [width, rng.randint(1, width), 1], padding=2)
 
 
 @pytest.mark.parametrize("value_heads", [16, 32])

@@ -20,7 +20,7 @@ using i64 = long long;
 using bf16 = unsigned short;
 using std::max, std::min;
 
-#define INLINE static inline
+#define INLINE inline
 #define __global__
 #define __launch_bounds__(...)
 #define __expf expf
@@ -67,6 +67,7 @@ static void check_shared(const void* pointer, int bytes) {
 
 INLINE float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 INLINE float __fdividef(float x, float y) { return x / y; }
+INLINE int __clz(u32 bits) { return bits ? __builtin_clz(bits) : 32; }
 INLINE float rsqrtf(float x) { return 1 / sqrtf(x); }
 INLINE void __syncwarp() { exchange({}); }
 INLINE void __syncthreads() { threads[threadIdx.x].blocked = true, pause_thread(); }
@@ -93,6 +94,11 @@ INLINE void wait_for_copies() {
         for (const Copy& copy : groups.front()) memcpy(copy.target, copy.source, copy.bytes);
 }
 
+INLINE void store_if(bool wanted, bf16* target, u32 pair) {
+    if (wanted) *(u32*)target = pair;
+}
+
+INLINE void launch_next() {}
 INLINE void wait_for_inputs() {}
 
 template <bool TRANSPOSE>

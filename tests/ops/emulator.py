@@ -27,9 +27,9 @@ def compiled(variant):
         return ctypes.CDLL(f"{folder}/k.so")
 
 
-def replay_verify(inputs, ring, batch):
+def replay_verify(inputs, ring, batch, convolution=None):
     """Blocks, warps and lanes run in rising order for an even width and in falling order for an odd one."""
-    variant, arguments, out = cuda.prepare(inputs, ring, batch)
+    variant, arguments, out = cuda.prepare(inputs, ring, batch, convolution)
     variant = replace(variant, few_blocks=False)  # so that the slabs outnumber their stages
     out.fill_(float("nan"))
     assert compiled(variant).run(as_words(arguments), *variant.grid(len(batch.slots)), -(batch.width % 2)) == 0

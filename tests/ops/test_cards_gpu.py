@@ -104,7 +104,7 @@ def test_activations_are_rounded_to_the_references_codes(launched, device):
 @pytest.mark.parametrize("backend", ["cuda", "triton"])
 @pytest.mark.parametrize("capability", [86])
 def test_hybrids_verify_without_early_launch(backend, launched, device):
-    for counts in [17], [0, 16, 17, 32]:  # Hopper would launch the CUDA kernel early for the single row
+    for counts in [17], [0, 16, 17, 32]:  # the CUDA kernel has a variant for few blocks
         check(load_ops(backend).replay_verify, QWEN, 16, 16, counts, BF16, device)
     assert ("replay_verify_kernel" in launched) == (backend == "triton")
 

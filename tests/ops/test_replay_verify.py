@@ -11,7 +11,7 @@ from ops.delta_cases import delta_inputs, drift, filled_ring, random_trees, recu
 from specdec.errors import SpecdecError
 from specdec.ops import nvrtc
 from specdec.ops.card import card_of
-from specdec.ops.delta import FLUSH_AFTER, DeltaShape, Ring, ring_size
+from specdec.ops.delta import FLUSH_AFTER, Convolution, DeltaShape, Ring, ring_size
 from specdec.ops.replay_commit import kernel as commit_kernel
 from specdec.ops.replay_commit import reference as commit_reference
 from specdec.ops.replay_verify import cuda, kernel, reference
@@ -33,6 +33,29 @@ def check(verify, shape, window, width, counts, dtype, device, tree=False, chang
     batch.ancestors = random_trees(len(counts), width).to(device) if tree else None
     out, expected = verify(inputs, ring, batch), reference.replay_verify(inputs, expected_ring, batch)
     assert expected.isfinite().all()
+    for actual, wanted in zip([out, *ring], [expected, *expected_ring]):
+        assert relative_error(actual, wanted) < (2e-5 if actual.dtype == torch.float32 else 1e-3)
+
+
+def check_with_convolution(verify, shape, window, width, device, tree=False, dtype=torch.bfloat16):
+    """Two rows are so short that the convolution reaches before their starts. What it must not read is NaN."""
+    ring, batch = filled_ring(shape, window, [0, 2, 17, 16 + window], width, dtype, device)
+    ring.folded[batch.slots[:2]], batch.starts[:2] = 0, torch.tensor([0, 2])
+    for part in ring[1:4]:
+        part[batch.slots[1], :, :2] = -0.1
+    size = shape.taps - 1 + window
+    history = torch.full((5, size, shape.channels), torch.nan)
+    for slot, start in zip(batch.slots.tolist(), batch.starts.tolist()):
+        for index in range(max(0, start - shape.taps + 1), start):
+            history[slot, index % size].normal_()
+    weight, history = (x.to(device, dtype) for x in (torch.randn(shape.channels, shape.taps) / 2, history))
+    inputs = delta_inputs(shape, 4 * width, dtype, device, likeness=1.0)
+    batch.ancestors = random_trees(4, width).to(device) if tree else None
+
+    expected_ring, expected_history = Ring(*(x.clone() for x in ring)), history.clone()
+    expected = reference.replay_verify(inputs, expected_ring, batch, Convolution(weight, expected_history))
+    out = verify(inputs, ring, batch, Convolution(weight, history))
+    assert expected.isfinite().all() and relative_error(history, expected_history) == 0
     for actual, wanted in zip([out, *ring], [expected, *expected_ring]):
         assert relative_error(actual, wanted) < (2e-5 if actual.dtype == torch.float32 else 1e-3)
 
@@ -63,6 +86,10 @@ def test_triton_matches_the_reference(shape, window, width, dtype, tree, device)
     check(kernel.replay_verify, shape, window, width, [0, 16, 17, 16 + window], dtype, device, tree, likeness=1.0)
 
 
+def test_triton_convolves_first(device):
+    check_with_convolution(kernel.replay_verify, DeltaShape(1, 1, 8, 12), 4, 3, device, dtype=torch.float32)
+
+
 @pytest.mark.parametrize(("verify", "where"), CUDA_KERNELS)
 class TestCudaKernel:
     @pytest.mark.parametrize("window", [16, 32])
@@ -85,6 +112,18 @@ class TestCudaKernel:
     )
     def test_shapes_and_trees(self, verify, where, shape, window, width, tree):
         check(verify, shape, window, width, [0, 16, 17, 16 + window], torch.bfloat16, where, tree, likeness=1.0)
+
+    @pytest.mark.parametrize(
+        ("shape", "window", "widths", "tree"),
+        [
+            (FULL_HEADS, 16, [16, 1], False),
+            (FULL_HEADS, 32, [32, 19], True),
+            (DeltaShape(1, 2, 96, 192, taps=3), 5, [5, 2], True),
+        ],
+    )
+    def test_the_convolution(self, verify, where, shape, window, widths, tree):
+        for width in widths:
+            check_with_convolution(verify, shape, window, width, where, tree)
 
     @pytest.mark.parametrize(
         "change",

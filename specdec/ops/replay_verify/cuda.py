@@ -12,7 +12,7 @@ from specdec.errors import SpecdecError
 from specdec.ops import nvrtc
 from specdec.ops.batch import Batch
 from specdec.ops.card import card_of
-from specdec.ops.delta import FLUSH_AFTER, NORM_EPS, DeltaInputs, DeltaShape, Ring
+from specdec.ops.delta import FLUSH_AFTER, NORM_EPS, Convolution, DeltaInputs, DeltaShape, Ring
 from specdec.ops.launch import dense_rows
 from specdec.ops.replay_verify import kernel
 
@@ -34,6 +34,7 @@ class Variant:
     tiles: int  # of 16 tokens, in the window
     tree: bool
     few_blocks: bool  # a choice that changes the speed and not the result
+    convolves: bool = True
 
     @property
     def warps(self) -> int:
@@ -49,13 +50,14 @@ class Variant:
     @property
     def bytes_beside_slabs(self) -> int:
         tokens, entries = 16 * self.tiles, -(-(self.ring_size + FLUSH_AFTER) // 32) * 16
-        keys = (2 * tokens + entries) * (self.shape.key_dim + 8)
-        values = (tokens + entries) * (32 * self.warps + 8)
-        return 2 * (keys + values) + 4 * (2 * tokens * (tokens + 8) + entries + 6 * tokens) + 16
+        line, taps = 2 * self.shape.key_dim + 32 * self.warps, self.shape.taps
+        halves = (taps - 1 + tokens) * (line + 8) + entries * (self.shape.key_dim + 8) + line * taps
+        words = 2 * tokens * (tokens + 4) + entries + 6 * tokens + 2
+        return -(-(2 * halves + 4 * words) // 128) * 128
 
     @property
     def shared_bytes(self) -> int:
-        """The kernel asserts that this is the size of its `Shared`."""
+        """The kernel asserts that this is what it needs."""
         return self.warps * self.stages * SLAB_BYTES + self.bytes_beside_slabs
 
     def grid(self, rows: int) -> tuple[int, int, int]:
@@ -72,6 +74,8 @@ class Variant:
             "FLUSH_AFTER": FLUSH_AFTER,
             "TILES": self.tiles,
             "TREE": self.tree,
+            "CONVOLVES": self.convolves,
+            "TAPS": shape.taps,
             "WARPS": self.warps,
             "STAGES": self.stages,
             "EARLY_STAGES": min(EARLY_STAGES, self.stages),
@@ -94,7 +98,9 @@ def why_unsupported(shape: DeltaShape, dtype: torch.dtype) -> str | None:
     return None
 
 
-def prepare(inputs: DeltaInputs, ring: Ring, batch: Batch) -> tuple[Variant, list[Tensor | int | None], Tensor]:
+def prepare(
+    inputs: DeltaInputs, ring: Ring, batch: Batch, convolution: Convolution | None
+) -> tuple[Variant, list[Tensor | int | None], Tensor]:
     """The kernel's variant, its arguments, and the output among them."""
     shape = inputs.shape
     if reason := why_unsupported(shape, inputs.qkv.dtype):
@@ -105,30 +111,42 @@ def prepare(inputs: DeltaInputs, ring: Ring, batch: Batch) -> tuple[Variant, lis
         qkv = qkv.clone(memory_format=torch.contiguous_format)
     out = qkv.new_empty(len(qkv), shape.value_heads, shape.value_dim)
     gates = inputs.a_log.float().contiguous(), inputs.dt_bias.float().contiguous()
+    taps = history = None
+    if convolution is not None:
+        taps, history = convolution.weight.contiguous(), convolution.history
+        assert taps.dtype == qkv.dtype and taps.data_ptr() % 16 == 0
+        assert (taps.shape[1], history.shape[1]) == (shape.taps, shape.taps - 1 + ring.window)
     rows = batch.slots, batch.starts, None if batch.ancestors is None else batch.ancestors.contiguous()
     few_blocks = len(batch.slots) * shape.value_heads <= FEW_BLOCKS
-    variant = Variant(shape, ring.size, -(-batch.width // 16), batch.ancestors is not None, few_blocks)
-    return variant, [qkv, a, b, *gates, qkv.stride(0), a.stride(0), b.stride(0), *ring, *rows, out, batch.width], out
+    tiles, tree = -(-batch.width // 16), batch.ancestors is not None
+    variant = Variant(shape, ring.size, tiles, tree, few_blocks, convolves=convolution is not None)
+    strides = qkv.stride(0), a.stride(0), b.stride(0)
+    return variant, [qkv, a, b, *gates, *strides, taps, history, *ring, *rows, out, batch.width], out
 
 
 @cache
 def load(variant: Variant, device: torch.device) -> nvrtc.Kernel:
     cubin = nvrtc.build(variant.source(), nvrtc.architecture(device))
-    # Many blocks that are placed while the kernel before still runs would crowd onto few processors.
-    early = variant.few_blocks and card_of(device).launches_early
+    early = card_of(device).launches_early
     return nvrtc.Kernel(cubin, "replay_verify", 32 * variant.warps, variant.shared_bytes, device, early)
 
 
-def replay_verify(inputs: DeltaInputs, ring: Ring, batch: Batch) -> Tensor:
-    variant, arguments, out = prepare(inputs, ring, batch)
+def replay_verify(inputs: DeltaInputs, ring: Ring, batch: Batch, convolution: Convolution | None = None) -> Tensor:
+    """All but qkv, a and b are read early, so an ordinary launch must come after any kernel of ours that writes them.
+
+    In a step, that is the embedding's.
+    """
+    variant, arguments, out = prepare(inputs, ring, batch, convolution)
     load(variant, out.device)(variant.grid(len(batch.slots)), arguments)
     return out
 
 
-def replay_verify_or_triton(inputs: DeltaInputs, ring: Ring, batch: Batch) -> Tensor:
+def replay_verify_or_triton(
+    inputs: DeltaInputs, ring: Ring, batch: Batch, convolution: Convolution | None = None
+) -> Tensor:
     """The CUDA kernel where it serves, else the Triton one. The choice is logged once."""
     verify = replay_verify if serves(inputs.shape, inputs.qkv.dtype, inputs.qkv.device) else kernel.replay_verify
-    return verify(inputs, ring, batch)
+    return verify(inputs, ring, batch, convolution)
 
 
 @cache

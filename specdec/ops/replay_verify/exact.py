@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.ops.batch import Batch
-from specdec.ops.delta import DeltaInputs, Ring
+from specdec.ops.causal_conv.kernel import causal_conv
+from specdec.ops.delta import Convolution, DeltaInputs, Ring
 from specdec.ops.delta_kernel import input_arguments, inverse_norm, log_decay
 from specdec.ops.launch import launcher, wait_for_inputs
 
@@ -118,8 +119,10 @@ def exact_scan_kernel(
         tl.store(tile, state, in_tile)
 
 
-def replay_verify(inputs: DeltaInputs, ring: Ring, batch: Batch) -> Tensor:
+def replay_verify(inputs: DeltaInputs, ring: Ring, batch: Batch, convolution: Convolution | None = None) -> Tensor:
     """It takes a prefill too, and leaves that in the checkpoint. The caller moves `ring.folded`."""
+    if convolution is not None:
+        inputs = inputs._replace(qkv=causal_conv(inputs.qkv, *convolution, batch))
     _, heads, key_dim, value_dim = ring.checkpoint.shape
     out = inputs.qkv.new_empty(len(inputs.qkv), heads, value_dim)
     is_tree = batch.ancestors is not None

@@ -2,7 +2,8 @@
 //
 // A block serves one value head of one row, and each of its warps 32 columns of V. The checkpoint streams past in
 // slabs of 16 rows of K. Each slab is brought up to date from the ring, written back if the row flushes, and
-// multiplied by the window's k and q, so a flush costs only its stores.
+// multiplied by the window's k and q, so a flush costs only its stores. Meanwhile the window's q, k and v are
+// convolved in shared memory. Only they and the gates come from the kernel before, so all else is fetched ahead of it.
 //
 // k and q stay as they came, which BF16 holds exactly. Their norms go into the scales of each token instead:
 // with r = 1 / |k|, and u standing for the ring's update r u,
@@ -16,29 +17,38 @@ constexpr int SLABS = K / 16;
 constexpr int THREADS = 32 * WARPS, COLUMNS = 32 * WARPS;
 constexpr int GROUP = HEADS / KEY_HEADS;
 
-using KeyRow = bf16[K + 8];  // padded, as are the matrices, to spread a column over the banks
-using ValueRow = bf16[COLUMNS + 8];
-using WindowMatrix = float[T][T + 8];
+constexpr int CHANNELS = 2 * KEY_HEADS * K + HEADS * V;
+constexpr int REACH = TAPS - 1, HISTORY = REACH + (RING - FLUSH_AFTER) / 2;  // of the convolution, in tokens
+constexpr int Q_AT = 0, K_AT = K, V_AT = 2 * K, LINE = V_AT + COLUMNS;  // a block's channels of a token, side by side
+
+using Line = bf16[LINE + 8];  // padded, as are the next two, to spread a column over the banks
+using KeyRow = bf16[K + 8];
+using WindowMatrix = float[T][T + 4];
 using Slab = float4[16][8];
 
-struct alignas(16) Shared {
-    Slab slabs[WARPS][STAGES];
-    KeyRow q[T], k[T], ring_keys[16 * RING_TILES];
-    ValueRow v[T], ring_updates[16 * RING_TILES];
+// Each warp's STAGES slabs come after it.
+struct alignas(128) Shared {
+    Line lines[REACH + T];  // the tokens before the window, then its own
+    KeyRow ring_keys[16 * RING_TILES];
+    u32 taps[LINE / 2][TAPS];  // of two channels, one after the other
     WindowMatrix inverse, scores;
     float ring_totals[16 * RING_TILES], v_scale[T], k_scale[T], q_scale[T];
     u32 a[T], b[T], masks[T];  // a and b come with a neighbour, since a copy is of 4 bytes at least
     float a_log, dt_bias;
 };
-static_assert(sizeof(Shared) == SHARED_BYTES && EARLY_STAGES >= 1 && EARLY_STAGES <= STAGES && STAGES <= SLABS);
+static_assert(sizeof(Shared) + WARPS * STAGES * sizeof(Slab) == SHARED_BYTES);
+static_assert(EARLY_STAGES <= STAGES && STAGES <= SLABS);
 
-// Lane t holds token t of the window. Past its end, q, k and v are zeros, and the gates those of the last token.
+// Lane t holds token t of the window. Past its end, q, k and v are finite, and the gates those of the last token.
 struct Token {
     u32 mask;  // bit s is set where s is t or comes before it
     float beta, total;  // c_t, the sum of g over the mask
 };
 
-INLINE u32 wrap(u32 entry) { return min(entry, entry - RING); }
+template <int SIZE = RING>
+INLINE u32 wrap(u32 entry) { return min(entry, entry - SIZE); }
+
+INLINE float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
 
 // Swizzled, so that neither whole rows nor tiles meet a bank twice.
 INLINE float4& slab_cell(Slab& slab, int row, int column) { return slab[row][column ^ (row & 6)]; }
@@ -73,6 +83,60 @@ INLINE void for_each_piece(int rows, Visit visit) {
         visit(piece / (LENGTH / 8), piece % (LENGTH / 8) * 8);
 }
 
+// Shares out lines, so that a thread has the same 16 bytes in each of its own.
+constexpr int PIECES = LINE / 8, LINES_AT_ONCE = THREADS / PIECES;
+
+template <int LINES, typename Visit>
+INLINE void for_own_lines(Visit visit) {
+    if (threadIdx.x >= LINES_AT_ONCE * PIECES) return;
+#pragma unroll
+    for (int first = 0; first < LINES; first += LINES_AT_ONCE) {
+        const int line = first + threadIdx.x / PIECES;
+        if (LINES % LINES_AT_ONCE == 0 || line < LINES) visit(line);
+    }
+}
+
+// From a place in the block's line to one in qkv.
+INLINE int channel_of(int at) {
+    const int part = blockIdx.x, head = blockIdx.y, key_head = head / GROUP;
+    if (at >= V_AT) return 2 * KEY_HEADS * K + head * V + part * COLUMNS + at - V_AT;
+    return at >= K_AT ? (KEY_HEADS + key_head) * K + at - K_AT : key_head * K + at;
+}
+
+// A thread convolves two channels in place, and adds their first `kept` inputs to the slot's history. Those never
+// take the place of the REACH entries before `start`, which other blocks may still have to read.
+INLINE void convolve(Shared& shared, int pair, int width, bf16* history, u32 start, int kept) {
+    const auto cell = [&](int t) -> u32& { return *(u32*)&shared.lines[REACH + t][2 * pair]; };
+    history += channel_of(2 * pair);
+    float weights[2 * TAPS];
+#pragma unroll
+    for (int i = 0; i < TAPS; i++)
+        weights[2 * i] = first_of(shared.taps[pair][i]), weights[2 * i + 1] = second_of(shared.taps[pair][i]);
+
+    u32 results[T];
+#pragma unroll
+    for (int t = 0; t < T; t++) {
+        u32 inputs[TAPS], path = TREE ? shared.masks[min(t, width - 1)] : 0;
+        int source = t;
+#pragma unroll
+        for (int tap = REACH; tap >= 0; tap--) {  // from a node to its parent; before the anchor come -1, -2 and so on
+            inputs[tap] = cell(source);
+            path &= (1u << max(source, 0)) - 1;
+            source = path ? 31 - __clz(path) : source - 1;
+        }
+        float x = 0, y = 0;
+#pragma unroll
+        for (int tap = 0; tap < TAPS; tap++)
+            x += weights[tap] * first_of(inputs[tap]), y += weights[TAPS + tap] * second_of(inputs[tap]);
+        results[t] = pack(x * sigmoid(x), y * sigmoid(y));
+    }
+#pragma unroll
+    for (int t = 0; t < T; t++) {
+        store_if(t < kept, history + wrap<HISTORY>(start % HISTORY + t) * CHANNELS, cell(t));
+        cell(t) = results[t];
+    }
+}
+
 INLINE const void* word_of(const bf16* value) { return (const void*)((u64)value & ~3ull); }
 INLINE float from_word(u32 word, const bf16* value) { return (u64)value & 2 ? second_of(word) : first_of(word); }
 
@@ -81,7 +145,7 @@ INLINE Token read_token(const Shared& shared, const bf16* a, const bf16* b, int 
     const int t = min(lane(), width - 1);
     const float x = from_word(shared.a[t], a) + shared.dt_bias;
     const float g = -expf(shared.a_log) * (fmaxf(x, 0.f) + log1pf(expf(-fabsf(x))));
-    Token token = {TREE ? shared.masks[t] : (2u << t) - 1, __fdividef(1.f, 1.f + __expf(-from_word(shared.b[t], b)))};
+    Token token = {TREE ? shared.masks[t] : (2u << t) - 1, sigmoid(from_word(shared.b[t], b))};
 #pragma unroll
     for (int s = 0; s < T; s++) {
         const float other = from_lane(g, s);
@@ -92,17 +156,17 @@ INLINE Token read_token(const Shared& shared, const bf16* a, const bf16* b, int 
 
 // One warp writes the weights of the earlier tokens' updates in each token's update (for keys) or output.
 INLINE void relate_tokens(Shared& shared, bool for_keys, const Token& token) {
-    const KeyRow* rows = for_keys ? shared.k : shared.q;
+    const Line* window = shared.lines + REACH;
     WindowMatrix& matrix = for_keys ? shared.inverse : shared.scores;
 #pragma unroll
     for (int i = 0; i < TILES; i++) {
         float own[2][4] = {}, products[TILES][2][4] = {};
 #pragma unroll
         for (int dim = 0; dim < K; dim += 16) {
-            const Matrix x = load_matrix(rows, 16 * i, dim);
+            const Matrix x = load_matrix(window, 16 * i, (for_keys ? K_AT : Q_AT) + dim);
             add_gram(own, x, x);
 #pragma unroll
-            for (int j = 0; j <= i; j++) add_gram(products[j], x, load_matrix(shared.k, 16 * j, dim));
+            for (int j = 0; j <= i; j++) add_gram(products[j], x, load_matrix(window, 16 * j, K_AT + dim));
         }
 #pragma unroll
         for (int h = 0; h < 2; h++) {
@@ -140,49 +204,83 @@ INLINE void invert(WindowMatrix& matrix) {
         if (lane() < T) matrix[t][lane()] = column[t];
 }
 
+// What the ring's entries have done to a warp's columns of the state since the checkpoint.
+struct Replay {
+    int count;
+    float total, decay;
+    SplitTile updates[RING_TILES] = {};
+
+    INLINE Replay(const Shared& shared, const uint2 (&packed)[RING_TILES][4], int count) : count(count) {
+        total = shared.ring_totals[max(count - 1, 0)], decay = expf(total);
+#pragma unroll
+        for (int j = 0; j < RING_TILES; j++) {
+            if (j > 0 && 16 * j >= count) continue;
+            Tile tile;
+#pragma unroll
+            for (int e = 0; e < 4; e++)
+                unpack_row(tile.x[e], packed[j][e], __expf(total - shared.ring_totals[16 * j + tile_row(e)]));
+            updates[j] = split(tile);
+        }
+    }
+
+    // To slab n.
+    INLINE Tile added(const Shared& shared, int n) const {
+        Tile state = {};
+#pragma unroll
+        for (int j = 0; j < RING_TILES; j++)
+            if (j == 0 || 16 * j < count)
+                add_product(state, load_matrix<true>(shared.ring_keys, 16 * j, 16 * n), updates[j]);
+        return state;
+    }
+
+    INLINE void add_checkpoint(float (&row)[4], float4 old) const {
+        row[0] += decay * old.x, row[1] += decay * old.y, row[2] += decay * old.z, row[3] += decay * old.w;
+    }
+};
+
+// Without CONVOLVES, `taps` and `history` are not used.
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) replay_verify(
     const bf16* qkv, const bf16* a, const bf16* b, const float* a_log, const float* dt_bias, i64 qkv_stride,
-    i64 a_stride, i64 b_stride, float* checkpoint, bf16* keys, bf16* updates, float* totals, const i64* folded,
-    const i64* slots, const i64* starts, const i64* ancestors, bf16* out, i64 window) {
+    i64 a_stride, i64 b_stride, const bf16* taps, bf16* history, float* checkpoint, bf16* keys, bf16* updates,
+    float* totals, const i64* folded, const i64* slots, const i64* starts, const i64* ancestors, bf16* out,
+    i64 tokens) {
     Shared& shared = *(Shared*)shared_memory;
-    const int part = blockIdx.x, head = blockIdx.y, row = blockIdx.z, key_head = head / GROUP, width = window;
+    Line* const window = shared.lines + REACH;
+    const int part = blockIdx.x, head = blockIdx.y, row = blockIdx.z, key_head = head / GROUP, width = tokens;
     const int warp = from_lane<int>(threadIdx.x / 32, 0), column = 32 * warp + 4 * group(), first_token = row * width;
-    Slab* const stages = shared.slabs[warp];
-    wait_for_inputs();
+    const int piece = threadIdx.x % PIECES * 8, channel = channel_of(piece);
+    const bool writes_keys = part == 0 && head % GROUP == 0;  // of the blocks that share them
+    Slab* const stages = (Slab*)(&shared + 1) + warp * STAGES;
+    launch_next();
 
-    // Every load is started before any is used; first those that need no slot. The loops stay rolled, for within
+    // Every load is started before any is used; first those that need no slot. The longer loops stay rolled, for within
     // straight code the assembler reorders loads, and stalls on one before it has started the next.
     const u32 slot = slots[row], start = starts[row], own_token = first_token + min(lane(), width - 1);
-    a += own_token * a_stride + head, b += own_token * b_stride + head;
-    if (threadIdx.x < width) {
-        copy_async<4>(&shared.a[lane()], word_of(a));
-        copy_async<4>(&shared.b[lane()], word_of(b));
-        if (TREE) copy_async<4>(&shared.masks[lane()], ancestors + own_token);
-    }
+    if (TREE && threadIdx.x < width) copy_async<4>(&shared.masks[lane()], ancestors + own_token);
     if (threadIdx.x == 0) copy_async<4>(&shared.a_log, a_log + head), copy_async<4>(&shared.dt_bias, dt_bias + head);
-    qkv += first_token * qkv_stride;
-    for_each_piece<K>(T, [&](u32 t, u32 dim) {
-        const bf16* source = qkv + (min(t, width - 1u) * (u32)qkv_stride + key_head * K + dim);
-        copy_async<16>(&shared.q[t][dim], source, t < width);
-        copy_async<16>(&shared.k[t][dim], source + KEY_HEADS * K, t < width);
-    });
-    end_copy_group();
+    if (CONVOLVES)
+        for_own_lines<TAPS>([&](int i) {
+            copy_async<16>(&shared.taps[piece / 2][0] + 4 * i, taps + (channel * TAPS + 8 * i));
+        });
 
-    // No slab can be used without the ring, so only a few go ahead of it: enough to keep the memory busy.
     const u32 cursor = folded[slot], owner = slot * HEADS + head;
+    if (CONVOLVES) {
+        history += (i64)slot * HISTORY * CHANNELS;
+        for_own_lines<REACH>([&](int i) {
+            const u32 entry = (start + HISTORY - REACH + i) % HISTORY;
+            copy_async<16>(&shared.lines[i][piece], history + (entry * CHANNELS + channel), start + i >= REACH);
+        });
+    }
+    // No slab can be used without the ring, so only a few go ahead of it: enough to keep the memory busy.
     checkpoint += (i64)owner * K * V + (part * COLUMNS + 32 * warp + lane() / 8 * V + lane() % 8 * 4);
 #pragma unroll 1
     for (int n = 0; n < EARLY_STAGES; n++) fetch_slab(stages[n], checkpoint + n * 16 * V);
-    qkv += 2 * KEY_HEADS * K + head * V + part * COLUMNS;
-    for_each_piece<COLUMNS>(T, [&](u32 t, u32 at) {
-        copy_async<16>(&shared.v[t][at], qkv + (min(t, width - 1u) * (u32)qkv_stride + at), t < width);
-    });
 
     const int count = max(0, min((int)(start - cursor), CAPACITY)), entries = max(16, (count + 15) / 16 * 16);
     const u32 oldest = cursor % RING, next = start % RING;
     const bool flushes = count > FLUSH_AFTER;
     keys += (i64)(slot * KEY_HEADS + key_head) * RING * K;
-    updates += (i64)owner * RING * V + part * COLUMNS;
+    updates += (i64)owner * RING * V + (part * COLUMNS + column);
     totals += (i64)owner * RING;
     const auto entry = [&](u32 j) { return wrap(oldest + min(j, (u32)count)); };
     if (threadIdx.x < entries)
@@ -190,11 +288,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) replay_veri
     for_each_piece<K>(entries, [&](u32 j, u32 dim) {
         copy_async<16>(&shared.ring_keys[j][dim], keys + (entry(j) * K + dim), j < count);
     });
-    for_each_piece<COLUMNS>(entries, [&](u32 j, u32 at) {
-        copy_async<16>(&shared.ring_updates[j][at], updates + (entry(j) * V + at), j < count);
-    });
+    uint2 ring_updates[RING_TILES][4] = {};
+#pragma unroll
+    for (int n = 0; n < 4 * RING_TILES; n++) {
+        const int j = n / 4 * 16 + tile_row(n % 4);
+        if (j < count) ring_updates[n / 4][n % 4] = *(const uint2*)(updates + entry(j) * V);
+    }
 
-    // One group of copies stands for each slab. The first also holds v, the ring and all the early slabs.
+    qkv += first_token * qkv_stride + channel, a += own_token * a_stride + head, b += own_token * b_stride + head;
+    wait_for_inputs();
+    for_own_lines<T>([&](u32 t) {
+        copy_async<16>(&window[t][piece], qkv + min(t, width - 1u) * (u32)qkv_stride, t < width);
+    });
+    if (threadIdx.x < width) copy_async<4>(&shared.a[lane()], word_of(a)), copy_async<4>(&shared.b[lane()], word_of(b));
+    end_copy_group();
+
+    // From here on, one group of copies stands for each slab, though those of the early ones are empty.
     // Slabs that have no stage yet are not prefetched into L2, which is slower on an H200.
 #pragma unroll 1
     for (int n = 0; n < STAGES; n++) {
@@ -204,52 +313,35 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) replay_veri
 
     wait_for_copies<STAGES>();
     __syncthreads();
+    if (CONVOLVES) {  // q and k first, so that the later warps can take v while the first two relate the tokens
+#pragma unroll 1
+        for (int pair = threadIdx.x; pair < V_AT / 2; pair += THREADS)
+            convolve(shared, pair, width, history, start, writes_keys ? width : 0);
+        __syncthreads();
+        if (warp >= WARPS / 2) convolve(shared, (V_AT - THREADS) / 2 + threadIdx.x, width, history, start, width);
+    }
     Token token = {};
     if (warp < 2) {
         token = read_token(shared, a, b, width);
         relate_tokens(shared, warp == 0, token);
         if (warp == 0) invert(shared.inverse);
     }
-    wait_for_copies<STAGES - 1>();
-    __syncthreads();
 
-    const float total = shared.ring_totals[max(count - 1, 0)];
-    SplitTile history[RING_TILES] = {};
-#pragma unroll
-    for (int j = 0; j < RING_TILES; j++) {
-        if (j > 0 && 16 * j >= count) continue;
-        Tile tile;
-#pragma unroll
-        for (int e = 0; e < 4; e++) {
-            const int at = 16 * j + tile_row(e);
-            load_row(tile.x[e], &shared.ring_updates[at][column], __expf(total - shared.ring_totals[at]));
-        }
-        history[j] = split(tile);
-    }
-
-    const float decay = expf(total);
+    const Replay replay(shared, ring_updates, count);
     Tile recalled[TILES] = {}, output[TILES] = {};  // S'k and S'q
 #pragma unroll 1
     for (int n = 0; n < SLABS; n++) {
-        Tile state = {};
-#pragma unroll
-        for (int j = 0; j < RING_TILES; j++)
-            if (j == 0 || 16 * j < count)
-                add_product(state, load_matrix<true>(shared.ring_keys, 16 * j, 16 * n), history[j]);
+        Tile state = replay.added(shared, n);
         Matrix k[TILES], q[TILES];
 #pragma unroll
         for (int i = 0; i < TILES; i++)
-            k[i] = load_matrix(shared.k, 16 * i, 16 * n), q[i] = load_matrix(shared.q, 16 * i, 16 * n);
+            k[i] = load_matrix(window, 16 * i, K_AT + 16 * n), q[i] = load_matrix(window, 16 * i, Q_AT + 16 * n);
 
         Slab& slab = stages[n % STAGES];
         wait_for_copies<STAGES - 1>();
         __syncwarp();
 #pragma unroll
-        for (int e = 0; e < 4; e++) {
-            const float4 old = slab_cell(slab, tile_row(e), group());
-            state.x[e][0] += decay * old.x, state.x[e][1] += decay * old.y;
-            state.x[e][2] += decay * old.z, state.x[e][3] += decay * old.w;
-        }
+        for (int e = 0; e < 4; e++) replay.add_checkpoint(state.x[e], slab_cell(slab, tile_row(e), group()));
         const SplitTile parts = split(state);
 #pragma unroll
         for (int i = 0; i < TILES; i++) add_product(recalled[i], k[i], parts), add_product(output[i], q[i], parts);
@@ -258,8 +350,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) replay_veri
         if (n + STAGES < SLABS) fetch_slab(slab, checkpoint + (n + STAGES) * 16 * V);
         end_copy_group();
     }
+    __syncthreads();
 
-    out += ((i64)first_token * HEADS + head) * V + part * COLUMNS;
+    out += ((i64)first_token * HEADS + head) * V + (part * COLUMNS + column);
     SplitTile surprise[TILES], fresh[TILES];
 #pragma unroll
     for (int i = 0; i < TILES; i++) {
@@ -267,7 +360,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) replay_veri
 #pragma unroll
         for (int e = 0; e < 4; e++) {
             const int t = 16 * i + tile_row(e);
-            load_row(tile.x[e], &shared.v[t][column], shared.v_scale[t]);
+            unpack_row(tile.x[e], *(const uint2*)&window[t][V_AT + column], shared.v_scale[t]);
 #pragma unroll
             for (int c = 0; c < 4; c++)
                 tile.x[e][c] -= shared.k_scale[t] * recalled[i].x[e][c], output[i].x[e][c] *= shared.q_scale[t];
@@ -282,13 +375,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) replay_veri
         for (int e = 0; e < 4; e++) {
             const int t = 16 * i + tile_row(e);
             if (t >= width) continue;
-            store_row(updates + (wrap(next + t) * V + column), u.x[e]);
-            store_row(out + (t * HEADS * V + column), output[i].x[e]);
+            store_row(updates + wrap(next + t) * V, u.x[e]);
+            store_row(out + t * HEADS * V, output[i].x[e]);
         }
     }
-    if (part == 0 && warp == 0 && lane() < width) totals[wrap(next + lane())] = token.total + (flushes ? 0.f : total);
-    if (part == 0 && head % GROUP == 0)
+    if (part == 0 && warp == 0 && lane() < width)
+        totals[wrap(next + lane())] = token.total + (flushes ? 0.f : replay.total);
+    if (writes_keys)
         for_each_piece<K>(width, [&](u32 t, u32 dim) {
-            *(uint4*)(keys + (wrap(next + t) * K + dim)) = *(const uint4*)&shared.k[t][dim];
+            *(uint4*)(keys + (wrap(next + t) * K + dim)) = *(const uint4*)&window[t][K_AT + dim];
         });
 }

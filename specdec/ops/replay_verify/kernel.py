@@ -3,7 +3,8 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.ops.batch import Batch
-from specdec.ops.delta import FLUSH_AFTER, DeltaInputs, Ring
+from specdec.ops.causal_conv.kernel import causal_conv
+from specdec.ops.delta import FLUSH_AFTER, Convolution, DeltaInputs, Ring
 from specdec.ops.delta_kernel import input_arguments, inverse_norm, log_decay
 from specdec.ops.launch import launcher, wait_for_inputs
 
@@ -129,7 +130,9 @@ def replay_verify_kernel(
             tl.store(keys + fresh[:, None] * K + dim[None, :], k, in_keys)
 
 
-def replay_verify(inputs: DeltaInputs, ring: Ring, batch: Batch) -> Tensor:
+def replay_verify(inputs: DeltaInputs, ring: Ring, batch: Batch, convolution: Convolution | None = None) -> Tensor:
+    if convolution is not None:
+        inputs = inputs._replace(qkv=causal_conv(inputs.qkv, *convolution, batch))
     _, heads, key_dim, value_dim = ring.checkpoint.shape
     out = inputs.qkv.new_empty(len(inputs.qkv), heads, value_dim)
     extents = batch.width, FLUSH_AFTER + ring.window, key_dim, min(value_dim, COLUMNS)

@@ -28,10 +28,22 @@ INLINE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory
 template <int PENDING>
 INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
 
-// As in launch.py.
+// Without a branch, which would keep the instructions around it from overlapping.
+INLINE void store_if(bool wanted, bf16* target, u32 pair) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u32 [%1], %2; }"
+                 :: "r"((u32)wanted), "l"(target), "r"(pair));
+}
+
+// The two halves of `wait_for_inputs` in launch.py.
+INLINE void launch_next() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 INLINE void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 

@@ -2,19 +2,22 @@ import torch
 from torch import Tensor
 
 from specdec.ops.batch import Batch, lineage
-from specdec.ops.delta import FLUSH_AFTER, DeltaInputs, Ring, chain_mask, inverse_norm, solve_window
+from specdec.ops.causal_conv.reference import causal_conv
+from specdec.ops.delta import FLUSH_AFTER, Convolution, DeltaInputs, Ring, chain_mask, inverse_norm, solve_window
 from specdec.ops.precision import widen
 
 
-def replay_verify(inputs: DeltaInputs, ring: Ring, batch: Batch) -> Tensor:
+def replay_verify(inputs: DeltaInputs, ring: Ring, batch: Batch, convolution: Convolution | None = None) -> Tensor:
     """The delta rule's output [N, value heads, V], in the type of qkv, for rows of `batch.width` tokens each.
 
     A row starts from the state after `batch.starts` tokens, and its entries join the ring from there on. A row
     with more than FLUSH_AFTER committed entries also writes that state to its checkpoint, so `replay_commit`
     must run before the slot's next pass. Rows that share a slot spoil that slot and nothing else.
 
-    In a tree, a node follows its ancestors.
+    In a tree, a node follows its ancestors. With a `convolution`, qkv goes through `causal_conv` first.
     """
+    if convolution is not None:
+        inputs = inputs._replace(qkv=causal_conv(inputs.qkv, *convolution, batch))
     slots, starts, width, device = batch.slots, batch.starts, batch.width, batch.slots.device
     steps = torch.arange(width, device=device)
     mask = chain_mask(width, device) if batch.ancestors is None else lineage(batch.ancestors)[:, None]

@@ -17,8 +17,7 @@ struct Tile { float x[4][4]; };
 
 INLINE int tile_row(int e) { return 2 * place() + e % 2 + 8 * (e / 2); }
 
-INLINE void load_row(float (&row)[4], const bf16* source, float scale) {
-    const uint2 packed = *(const uint2*)source;
+INLINE void unpack_row(float (&row)[4], uint2 packed, float scale) {
     row[0] = scale * first_of(packed.x), row[1] = scale * second_of(packed.x);
     row[2] = scale * first_of(packed.y), row[3] = scale * second_of(packed.y);
 }
