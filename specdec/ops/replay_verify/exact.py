@@ -18,8 +18,7 @@ COLUMNS = 16  # of the state, in one program; it has one warp, whose sums wait f
 
 
 @triton.jit
-def replay(
-    state: tl.tensor,
+def load_entry(
     keys: tl.tensor,
     updates: tl.tensor,
     decays: tl.tensor,
@@ -28,11 +27,40 @@ def replay(
     column: tl.tensor,
     K: tl.constexpr,
     V: tl.constexpr,
-) -> tl.tensor:
+) -> tuple[tl.tensor, ...]:
+    k, update = tl.load(keys + entry * K + dim, dim < K, 0.0), tl.load(updates + entry * V + column, column < V, 0.0)
+    return k, update, tl.load(decays + entry)
+
+
+@triton.jit
+def replay(state: tl.tensor, k: tl.tensor, update: tl.tensor, decay: tl.tensor) -> tl.tensor:
     """The state after a token of the ring, rounded as it was when that token was first read."""
-    k = tl.load(keys + entry * K + dim, dim < K, 0.0).to(tl.float32)
-    update = tl.load(updates + entry * V + column, column < V, 0.0)
-    return tl.fma(k[:, None], update[None, :], state * tl.load(decays + entry))
+    return tl.fma(k.to(tl.float32)[:, None], update[None, :], state * decay)
+
+
+@triton.jit
+def load_token(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    token: tl.tensor,
+    present: tl.tensor,
+    in_keys: tl.tensor,
+    in_values: tl.tensor,
+    qkv_stride: int,
+    a_stride: int,
+    b_stride: int,
+) -> tuple[tl.tensor, ...]:
+    line = token * qkv_stride
+    return (
+        tl.load(q + line, in_keys & present, 0.0),
+        tl.load(k + line, in_keys & present, 0.0),
+        tl.load(v + line, in_values & present, 0.0),
+        tl.load(a + token * a_stride, present, 0.0),
+        tl.load(b + token * b_stride, present, 0.0),
+    )
 
 
 @triton.jit(
@@ -80,10 +108,21 @@ def exact_scan_kernel(
     updates += (slot * HEADS + head) * SIZE * V
     decays += (slot * HEADS + head) * SIZE
 
+    # Both loops load a turn ahead. They only load, since a sum outside its loop might be compiled to another order.
+    rate, bias = tl.load(a_log + head), tl.load(dt_bias + head)
+    q_at, v_at = qkv + key_head * K + dim, qkv + 2 * KEY_HEADS * K + head * V + column
+    sources = q_at, q_at + KEY_HEADS * K, v_at, a + head, b + head
+    layout = dim < K, column < V, qkv_stride, a_stride, b_stride
+    next_token = load_token(*sources, offset, count > 0, *layout)
+
     state = tl.load(tile, in_tile & (start > 0), 0.0)
     if is_prefill == 0:
-        for index in range(tl.load(folded + slot).to(tl.int32), start):
-            state = replay(state, keys, updates, decays, index % SIZE, dim, column, K, V)
+        first = tl.load(folded + slot).to(tl.int32)
+        next_entry = load_entry(keys, updates, decays, first % SIZE, dim, column, K, V)
+        for index in range(first, start):
+            this_entry = next_entry
+            next_entry = load_entry(keys, updates, decays, (index + 1) % SIZE, dim, column, K, V)
+            state = replay(state, *this_entry)
         tl.store(tile, state, in_tile)
 
     held = tl.zeros_like(offset)  # the nodes that `state` has read, as bits
@@ -96,15 +135,14 @@ def exact_scan_kernel(
                 state = tl.load(tile, in_tile, 0.0)
                 for node in range(step):
                     if (path >> node) & 1 == 1:
-                        state = replay(state, keys, updates, decays, (start + node) % SIZE, dim, column, K, V)
+                        earlier = load_entry(keys, updates, decays, (start + node) % SIZE, dim, column, K, V)
+                        state = replay(state, *earlier)
             held = path
 
-        line = qkv + token * qkv_stride
-        q = tl.load(line + key_head * K + dim, dim < K, 0.0).to(tl.float32)
-        k = tl.load(line + (KEY_HEADS + key_head) * K + dim, dim < K, 0.0).to(tl.float32)
-        v = tl.load(line + 2 * KEY_HEADS * K + head * V + column, column < V, 0.0).to(tl.float32)
-        beta = tl.sigmoid(tl.load(b + token * b_stride + head).to(tl.float32))
-        decay = tl.exp(log_decay(tl.load(a + token * a_stride + head), tl.load(a_log + head), tl.load(dt_bias + head)))
+        q, k, v, own_a, own_b = next_token
+        next_token = load_token(*sources, token + 1, step + 1 < count, *layout)
+        q, k, v = q.to(tl.float32), k.to(tl.float32), v.to(tl.float32)
+        beta, decay = tl.sigmoid(own_b.to(tl.float32)), tl.exp(log_decay(own_a, rate, bias))
         q_scale, k_scale = inverse_norm(q, 0) * K**-0.5, inverse_norm(k, 0)
         state *= decay
         update = beta * (v - k_scale * tl.sum(k[:, None] * state, 0)) * k_scale
