@@ -14,7 +14,7 @@ from specdec.ops.delta import Convolution, DeltaInputs, Ring
 from specdec.ops.delta_kernel import input_arguments, inverse_norm, log_decay
 from specdec.ops.launch import launcher, wait_for_inputs
 
-COLUMNS = 16  # of the state, in one program; it has one warp, whose sums wait for no other
+COLUMNS = 32  # of the state, in one program; it has one warp, whose sums wait for no other
 
 
 @triton.jit
