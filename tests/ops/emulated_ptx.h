@@ -98,7 +98,6 @@ INLINE void store_if(bool wanted, bf16* target, u32 pair) {
     if (wanted) *(u32*)target = pair;
 }
 
-INLINE void launch_next() {}
 INLINE void wait_for_inputs() {}
 
 template <bool TRANSPOSE>

@@ -11,7 +11,6 @@ from torch import Tensor
 from specdec.errors import SpecdecError
 from specdec.ops import nvrtc
 from specdec.ops.batch import Batch
-from specdec.ops.card import card_of
 from specdec.ops.delta import FLUSH_AFTER, NORM_EPS, Convolution, DeltaInputs, DeltaShape, Ring
 from specdec.ops.launch import dense_rows
 from specdec.ops.replay_verify import kernel
@@ -127,15 +126,11 @@ def prepare(
 @cache
 def load(variant: Variant, device: torch.device) -> nvrtc.Kernel:
     cubin = nvrtc.build(variant.source(), nvrtc.architecture(device))
-    early = card_of(device).launches_early
-    return nvrtc.Kernel(cubin, "replay_verify", 32 * variant.warps, variant.shared_bytes, device, early)
+    # It is not launched early: that makes a whole layer slower, even when the state is fetched before the wait.
+    return nvrtc.Kernel(cubin, "replay_verify", 32 * variant.warps, variant.shared_bytes, device)
 
 
 def replay_verify(inputs: DeltaInputs, ring: Ring, batch: Batch, convolution: Convolution | None = None) -> Tensor:
-    """All but qkv, a and b are read early, so an ordinary launch must come after any kernel of ours that writes them.
-
-    In a step, that is the embedding's.
-    """
     variant, arguments, out = prepare(inputs, ring, batch, convolution)
     load(variant, out.device)(variant.grid(len(batch.slots)), arguments)
     return out

@@ -3,7 +3,7 @@
 // A block serves one value head of one row, and each of its warps 32 columns of V. The checkpoint streams past in
 // slabs of 16 rows of K. Each slab is brought up to date from the ring, written back if the row flushes, and
 // multiplied by the window's k and q, so a flush costs only its stores. Meanwhile the window's q, k and v are
-// convolved in shared memory. Only they and the gates come from the kernel before, so all else is fetched ahead of it.
+// convolved in shared memory.
 //
 // k and q stay as they came, which BF16 holds exactly. Their norms go into the scales of each token instead:
 // with r = 1 / |k|, and u standing for the ring's update r u,
@@ -251,12 +251,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) replay_veri
     const int piece = threadIdx.x % PIECES * 8, channel = channel_of(piece);
     const bool writes_keys = part == 0 && head % GROUP == 0;  // of the blocks that share them
     Slab* const stages = (Slab*)(&shared + 1) + warp * STAGES;
-    launch_next();
+    wait_for_inputs();
 
     // Every load is started before any is used; first those that need no slot. The longer loops stay rolled, for within
     // straight code the assembler reorders loads, and stalls on one before it has started the next.
     const u32 slot = slots[row], start = starts[row], own_token = first_token + min(lane(), width - 1);
-    if (TREE && threadIdx.x < width) copy_async<4>(&shared.masks[lane()], ancestors + own_token);
+    qkv += first_token * qkv_stride + channel, a += own_token * a_stride + head, b += own_token * b_stride + head;
+    for_own_lines<T>([&](u32 t) {
+        copy_async<16>(&window[t][piece], qkv + min(t, width - 1u) * (u32)qkv_stride, t < width);
+    });
+    if (threadIdx.x < width) {
+        copy_async<4>(&shared.a[lane()], word_of(a));
+        copy_async<4>(&shared.b[lane()], word_of(b));
+        if (TREE) copy_async<4>(&shared.masks[lane()], ancestors + own_token);
+    }
     if (threadIdx.x == 0) copy_async<4>(&shared.a_log, a_log + head), copy_async<4>(&shared.dt_bias, dt_bias + head);
     if (CONVOLVES)
         for_own_lines<TAPS>([&](int i) {
@@ -271,6 +279,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) replay_veri
             copy_async<16>(&shared.lines[i][piece], history + (entry * CHANNELS + channel), start + i >= REACH);
         });
     }
+    end_copy_group();
+
     // No slab can be used without the ring, so only a few go ahead of it: enough to keep the memory busy.
     checkpoint += (i64)owner * K * V + (part * COLUMNS + 32 * warp + lane() / 8 * V + lane() % 8 * 4);
 #pragma unroll 1
@@ -295,15 +305,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) replay_veri
         if (j < count) ring_updates[n / 4][n % 4] = *(const uint2*)(updates + entry(j) * V);
     }
 
-    qkv += first_token * qkv_stride + channel, a += own_token * a_stride + head, b += own_token * b_stride + head;
-    wait_for_inputs();
-    for_own_lines<T>([&](u32 t) {
-        copy_async<16>(&window[t][piece], qkv + min(t, width - 1u) * (u32)qkv_stride, t < width);
-    });
-    if (threadIdx.x < width) copy_async<4>(&shared.a[lane()], word_of(a)), copy_async<4>(&shared.b[lane()], word_of(b));
-    end_copy_group();
-
-    // From here on, one group of copies stands for each slab, though those of the early ones are empty.
+    // One group of copies stands for each slab. The first also holds the ring and all the early slabs.
     // Slabs that have no stage yet are not prefetched into L2, which is slower on an H200.
 #pragma unroll 1
     for (int n = 0; n < STAGES; n++) {
@@ -326,6 +328,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) replay_veri
         relate_tokens(shared, warp == 0, token);
         if (warp == 0) invert(shared.inverse);
     }
+    wait_for_copies<STAGES - 1>();
+    __syncthreads();
 
     const Replay replay(shared, ring_updates, count);
     Tile recalled[TILES] = {}, output[TILES] = {};  // S'k and S'q
@@ -350,7 +354,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) replay_veri
         if (n + STAGES < SLABS) fetch_slab(slab, checkpoint + (n + STAGES) * 16 * V);
         end_copy_group();
     }
-    __syncthreads();
 
     out += ((i64)first_token * HEADS + head) * V + (part * COLUMNS + column);
     SplitTile surprise[TILES], fresh[TILES];

@@ -34,16 +34,10 @@ INLINE void store_if(bool wanted, bf16* target, u32 pair) {
                  :: "r"((u32)wanted), "l"(target), "r"(pair));
 }
 
-// The two halves of `wait_for_inputs` in launch.py.
-INLINE void launch_next() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-#endif
-}
-
+// As in launch.py.
 INLINE void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
