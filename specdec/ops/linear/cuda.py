@@ -20,6 +20,7 @@ from specdec.ops.linear.tiling import (
     choose_tiling,
 )
 from specdec.ops.quantize.kernel import quantize
+from specdec.ops.quantized_linear import cuda as nvfp4
 from specdec.ops.quantized_linear import kernel
 from specdec.ops.silu_mul.kernel import silu_mul
 
@@ -44,13 +45,11 @@ def quantized_linear(
         if isinstance(x, Quantized) and x.format == "fp8" and fits("fp8", x.codes, weight.codes, exact):
             return multiply("fp8", x.codes, weight.codes, None, x.row_scales, weight.row_scales, bias, exact=exact)
         blocks = weight.block_scales
-        if (
-            isinstance(x, Tensor)
-            and blocks is not None
-            and fits("nvfp4", x, weight.codes, exact)
-            and scales_fit(x, blocks, exact)
-        ):
-            return multiply("nvfp4", x, weight.codes, blocks, None, weight.row_scales, bias)
+        if isinstance(x, Tensor) and blocks is not None:
+            if not exact and fits("nvfp4", x, weight.codes, exact) and scales_fit(x, blocks):
+                return multiply("nvfp4", x, weight.codes, blocks, None, weight.row_scales, bias)
+            if nvfp4.fits(x, weight) and can_copy(x) and can_copy(weight.codes) and serves(x.device):
+                return nvfp4.multiply(x, weight, bias, exact=exact)
     return kernel.quantized_linear(x, weight, bias, launch, exact)
 
 
@@ -92,10 +91,9 @@ def fits(operands: str, x: Tensor, weight: Tensor, exact: bool) -> bool:
     return sized and alike and can_copy(x) and can_copy(weight) and serves(x.device)
 
 
-def scales_fit(x: Tensor, blocks: Tensor, exact: bool) -> bool:
+def scales_fit(x: Tensor, blocks: Tensor) -> bool:
     """A block holds all of its NVFP4 scales, and copies 16 at a time."""
-    rows = MOST_FP4_TOKENS if exact else len(x)
-    tiling = choose_tiling("nvfp4", rows, len(blocks), blocks.shape[1] // 16, card_of(x.device).processors)
+    tiling = choose_tiling("nvfp4", len(x), len(blocks), blocks.shape[1] // 16, card_of(x.device).processors)
     return blocks.is_contiguous() and can_copy(blocks) and tiling.shared_bytes <= MOST_SHARED_BYTES
 
 
