@@ -64,7 +64,7 @@ class Engine:
         self._prefill_graphs = None
         # A hybrid's prefill is planned on the host, and only a generic target's step is checked for capture.
         if isinstance(self._launch, GraphLauncher) and not (target.config.is_hybrid or target.config.why_generic):
-            self._prefill_graphs = PrefillGraphs(self._launch, settings.prefill_tokens)
+            self._prefill_graphs = PrefillGraphs(self._runner, self._launch.capturer, settings.prefill_tokens)
         self._automatic = Automatic(self._launch, drafts) if len(drafts) > 1 else None
         self._hint_tokens, self._hinted_chain = settings.hint_tokens, settings.hinted_chain(target.config, drafter)
         self._overlap = on_gpu if settings.overlap is None else settings.overlap
@@ -245,7 +245,7 @@ class Engine:
             mode = self._mode(params, logprobs, hinted=hints)
             with self._on_device():
                 if self._prefill_graphs is not None:
-                    self._prefill_graphs.prepare()
+                    self._prefill_graphs.prepare(mode)
                 if (draft := self._fixed_draft(mode)) is not None:
                     self._launch.prepare(mode, lambda _: [draft])
                 elif self._automatic is not None:
@@ -296,7 +296,7 @@ class Engine:
                 runner.admit(admitted)
             ready = [chunk.request for chunk in chunks if chunk.is_last]
             mode = Mode.serving(request.mode for request in ready)
-            first_tokens = runner.prefill(chunks, len(ready), mode, self._prefill_graphs or runner.run_target)
+            first_tokens = (self._prefill_graphs or runner.prefill)(chunks, mode)
             if entries := scheduler.prefixes.entries_for_states([chunk.request for chunk in chunks]):
                 runner.save_states(entries)
         except BaseException:  # such as Ctrl-C in a notebook, whose engine is used again

@@ -63,8 +63,7 @@ class GraphLauncher(Launcher):
         self.uploaded: list[int] = []
         self.graphs: dict[tuple[int, Mode, Draft], tuple[torch.cuda.CUDAGraph, Step]] = {}
         self.catch_up_graphs: dict[int, torch.cuda.CUDAGraph] = {}
-        self.pool = torch.cuda.graph_pool_handle()
-        self.stream = torch.cuda.Stream(runner.state.device)
+        self.capturer = Capturer(runner)
         torch.cuda.empty_cache()  # a capture cannot reclaim the idle memory that earlier work left reserved
 
     def __call__(self, slots: list[int], mode: Mode, draft: Draft) -> Step:
@@ -108,13 +107,24 @@ class GraphLauncher(Launcher):
         graph.replay()
 
     def capture(self, run: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
-        # A first run compiles the kernels. It uses padding rows, so that no request advances.
-        self.slots.fill_(self.padding)
+        self.slots.fill_(self.padding)  # so that the capture's runs advance no request
         self.uploaded = []
+        return self.capturer(run)
+
+
+class Capturer:
+    """Its graphs share their memory, so they must not run side by side."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.decoder, self.pool = runner.decoder, torch.cuda.graph_pool_handle()
+        self.stream = torch.cuda.Stream(runner.state.device)
+
+    def __call__(self, run: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
+        """It also runs twice: before the capture to compile the kernels, and after it to upload the graph."""
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         self.stream.wait_stream(current)
         with torch.cuda.stream(self.stream), ExitStack() as on_exit:
-            with self.runner.decoder.rehearsal():
+            with self.decoder.rehearsal():
                 run()
             if gc.isenabled():
                 gc.disable()  # freeing another engine's graph in the middle would void the capture
@@ -123,7 +133,7 @@ class GraphLauncher(Launcher):
             on_exit.callback(graph.capture_end)
             result = run()
         current.wait_stream(self.stream)
-        graph.replay()  # the first one is slow, as it uploads the graph
+        graph.replay()
         return graph, result
 
 

@@ -1,6 +1,6 @@
 """The passes that run on the device. None reads it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from specdec.drafters.interface import Drafter, DraftInput
 from specdec.engine.drafts import CHAIN, NO_DRAFT, Draft
 from specdec.engine.guards import Checked, isolated
 from specdec.engine.hints import Hints, Source, own_tokens, with_lookups
+from specdec.engine.prompts import Prompts, upload_prompts
 from specdec.engine.request import Request
 from specdec.engine.scheduler import Chunk
 from specdec.engine.state import SlotState
@@ -25,8 +26,6 @@ from specdec.sampling.sampler import Mode, Sampler
 from specdec.targets.exact import exact_target
 from specdec.targets.target import Target
 from specdec.targets.vision import MRopeTower
-
-TargetPass = Callable[[Tensor, Batch], tuple[Tensor, Tensor]]  # `Runner.run_target`, or a graph of it
 
 
 class Step(NamedTuple):
@@ -157,25 +156,29 @@ class Runner:
             tree = self.ops.prune_tree(proposal.tree.with_branch(branch) if branch else proposal.tree, nodes, levels)
         return state.tree_window(slots, tree), tree, proposal.tokens
 
-    def prefill(self, chunks: Sequence[Chunk], finished: int, mode: Mode, run_target: TargetPass) -> Tensor | None:
-        """Read pieces of prompts, of which the first `finished` end theirs and get a first token."""
-        batch, tokens = self.state.prompt_batch(chunks)
-        hidden, features = run_target(self.embed_prompts(chunks, tokens, batch), batch)
-        self.drafter.observe(batch, tokens, features)
-        self.drafter.commit(batch, batch.offsets.diff())
-        if not finished:
-            return None
-        window = self.state.window(batch.slots[:finished], 1)
-        logits, picked = self.pick(hidden[batch.offsets[1 : finished + 1] - 1], window, mode)
-        return self.accept(window.batch.slots, window.tokens, logits, picked, mode)
+    def prefill(self, chunks: Sequence[Chunk], mode: Mode) -> Tensor | None:
+        """Read pieces of prompts. Those that end theirs are in front, and get a first token."""
+        batch, tokens, ending_slots, last_tokens = prompts = upload_prompts(self.state, chunks)
+        hidden, features = self.run_target(self.embed_prompts(chunks, tokens, batch), batch)
+        self.observe_prompts(prompts, features)
+        return self.first_tokens(hidden[last_tokens], ending_slots, mode) if len(ending_slots) else None
+
+    def observe_prompts(self, prompts: Prompts, features: Tensor) -> None:
+        self.drafter.observe(prompts.batch, prompts.tokens, features)
+        self.drafter.commit(prompts.batch, prompts.batch.offsets.diff())
+
+    def first_tokens(self, hidden: Tensor, slots: Tensor, mode: Mode) -> Tensor:
+        """From the final states [R, H] of the prompts in slots [R]."""
+        window = self.state.window(slots, 1)
+        logits, picked = self.pick(hidden, window, mode)
+        return self.accept(slots, window.tokens, logits, picked, mode)
 
     def run_target(self, embeddings: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """The final states [N, H], and the features that the drafter reads."""
         return self.decoder(embeddings, batch, self.cache, self.drafter.feature_layers)
 
     def admit(self, requests: Sequence[Request]) -> None:
-        slots = upload([request.slot for request in requests], self.state.device)
-        self.state.admit(slots, requests)
+        slots = self.state.admit(requests)
         self.sampler.admit(slots, [r.params for r in requests], [len(r.prompt) for r in requests])
         if self.hints is not None:
             self.hints.admit(slots, requests)

@@ -6,9 +6,8 @@ from torch import Tensor
 
 from specdec.cache.pages import SCRATCH_PAGE, CacheLayout
 from specdec.engine.request import Request
-from specdec.engine.scheduler import Chunk
 from specdec.hardware import upload
-from specdec.ops.batch import Batch, Slots, Window, locate
+from specdec.ops.batch import Slots, Window
 from specdec.ops.tree import Tree
 from specdec.sampling.sampler import Sampler
 from specdec.targets.vision import MRopeTower
@@ -24,6 +23,7 @@ class SlotState:
         self.layout, self.device, self.ops = layout, layout.device, sampler.ops
         self.m_rope = m_rope
         self.prompt_positions: dict[int, np.ndarray] = {}  # [3, L] by slot, under M-RoPE
+        self.host_page_table = np.full((layout.slots, layout.pages_per_slot), SCRATCH_PAGE)
         with layout.device:
             self.page_table = torch.full((layout.slots, layout.pages_per_slot), SCRATCH_PAGE)
             self.tokens = torch.zeros(layout.slots, layout.pages_per_slot * layout.page_size, dtype=torch.int64)
@@ -39,23 +39,33 @@ class SlotState:
         """It has no budget and only the scratch page, so its rows change nothing."""
         return self.layout.slots - 1
 
-    def admit(self, slots: Tensor, requests: Sequence[Request]) -> None:
-        table = np.full((len(requests), self.layout.pages_per_slot), SCRATCH_PAGE)
-        for row, request in zip(table, requests, strict=True):
-            row[: len(request.pages)] = request.pages
-        self.page_table[slots] = upload(table, self.device)
-        # The prompt's last token stands as the anchor, so that the first token is accepted like any other.
-        self.counters[:, slots] = upload([(len(r.prompt) - 1, r.budget) for r in requests], self.device).T
+    def admit(self, requests: Sequence[Request]) -> Tensor:
+        """Returns their slots. One upload serves all, since each costs the host as much as several launches."""
+        length, vocab_size = self.tokens.shape[1], self.stops.shape[1]
+        for request in requests:
+            self.host_page_table[request.slot] = SCRATCH_PAGE
+            self.host_page_table[request.slot, : len(request.pages)] = request.pages
+        taken = np.array([request.slot for request in requests])
+        arrays = [
+            taken,
+            self.host_page_table[taken],
+            # The prompt's last token stands as the anchor, so that the first token is accepted like any other.
+            np.array([(len(r.prompt) - 1, r.budget) for r in requests]).T,
+            np.array([r.slot * vocab_size + token for r in requests for token in r.stop_ids], np.int64),
+            np.concatenate([r.slot * length + np.arange(len(r.prompt)) for r in requests]),
+            np.concatenate([request.prompt for request in requests]),
+        ]
+        slots, pages, counters, stops, places, prompts = upload_together(arrays, self.device)
+        self.page_table.index_copy_(0, slots, pages)
+        self.counters.index_copy_(1, slots, counters)
         self.stops.index_fill_(0, slots, False)
-        stops = [r.slot * self.stops.shape[1] + token for r in requests for token in r.stop_ids]
-        self.stops.view(-1).index_fill_(0, upload(stops, self.device), True)
-        for request in requests:  # no pass reads these, but penalties and lookups do
-            if cached := request.output.cached_tokens:
-                self.tokens[request.slot, :cached] = upload(np.array(request.prompt[:cached]), self.device)
+        self.stops.view(-1).index_fill_(0, stops, True)
+        self.tokens.view(-1).index_copy_(0, places, prompts)
         if self.m_rope is not None:
             positions, shifts = zip(*(self.m_rope.positions(r.prompt, [*(r.tiles or ())]) for r in requests))
             self.prompt_positions.update(zip((request.slot for request in requests), positions))
             self.shifts[slots] = upload(shifts, self.device)
+        return slots
 
     def window(self, slots: Tensor, width: int, drafts: Tensor | None = None) -> Window:
         """A chain of `width` tokens from each slot's anchor on."""
@@ -66,20 +76,15 @@ class SlotState:
         window.batch.ancestors = tree.ancestors
         return window
 
-    def prompt_batch(self, chunks: Sequence[Chunk]) -> tuple[Batch, Tensor]:
-        """The batch and the tokens of `chunks`, which also join their slots' sequences."""
-        slots, starts, ends = np.array([(chunk.request.slot, chunk.start, chunk.end) for chunk in chunks]).T
-        counts = ends - starts
-        offsets = np.append(0, counts.cumsum())
-        indices = np.arange(offsets[-1]) + (starts - offsets[:-1]).repeat(counts)
-        ids = np.concatenate([request.prompt[start:end] for request, start, end in chunks])
-        parts = [ids, indices, slots.repeat(counts), slots, starts, offsets]
-        uploaded = upload(np.concatenate(parts), self.device).split([len(part) for part in parts])
-        tokens, index, owner, *rows = uploaded
-        self.tokens[owner, index] = tokens
-        pages, width = (self.page_table, self.layout.page_size), int(counts.max())
-        cells, positions = locate(*pages, owner, index), index
-        if self.m_rope is not None:
-            pieces = [self.prompt_positions[request.slot][:, start:end] for request, start, end in chunks]
-            positions = upload(np.concatenate(pieces, axis=1), self.device)
-        return Batch(rows[0], rows[1], rows[2], width, index, positions, cells, *pages, is_prefill=True), tokens
+
+def upload_together(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
+    return split_like(upload(joined(arrays), device), arrays)
+
+
+def joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate(arrays, axis=None)
+
+
+def split_like(whole: Tensor, arrays: Sequence[np.ndarray]) -> list[Tensor]:
+    parts = whole.split_with_sizes([array.size for array in arrays])
+    return [part if array.ndim == 1 else part.view(array.shape) for part, array in zip(parts, arrays, strict=True)]

@@ -5,48 +5,142 @@ from types import SimpleNamespace
 
 import pytest
 from tiny import save_drafter, save_target
+from tiny_eagle3 import random_eagle3
+from tiny_hybrid import chat, noise
+from tiny_qwen_vl import save_qwen_vl
+from tiny_vision import save_image_target
 
-from specdec import Engine, SamplingParams
+from specdec import Drafter, Engine, SamplingParams
 from specdec.engine.prefill_graphs import PrefillGraphs
 
 SIZES = {"max_batch": 12, "max_len": 300, "page_size": 32, "prefill_tokens": 200}
 PARAMS = SamplingParams(max_tokens=6, temperature=1.0, seed=1)
 
 
-def stand_in_for_graphs(engine):
-    def capture(run):
-        run()
-        return SimpleNamespace(replay=run), None
-
-    launcher = SimpleNamespace(runner=engine._runner, max_batch=engine.max_batch, capture=capture)
-    engine._prefill_graphs = PrefillGraphs(launcher, SIZES["prefill_tokens"])
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_target(tmp_path_factory.mktemp("target"), "qwen3")
 
 
-def test_padding_changes_no_token_and_no_draft(tmp_path, device):
-    target = save_target(tmp_path / "target", "qwen3")
-    drafter = save_drafter(tmp_path / "drafter", target, "dflash2", selector_top_k=16)
-    plain = Engine.from_pretrained(target, drafter, device, "float32", graphs=False, **SIZES)
-    padded = Engine.from_pretrained(target, drafter, device, "float32", **SIZES)
+def capture_on_a_cpu(run):
+    result = run()
+    return SimpleNamespace(replay=run if result is None else lambda: result.copy_(run())), result
+
+
+def plain_and_padded(target, new_drafter, device):
+    plain = Engine.from_pretrained(target, new_drafter(), device, "float32", graphs=False, **SIZES)
+    padded = Engine.from_pretrained(target, new_drafter(), device, "float32", **SIZES)
     if device.type == "cpu":
-        stand_in_for_graphs(padded)
+        padded._prefill_graphs = PrefillGraphs(padded._runner, capture_on_a_cpu, SIZES["prefill_tokens"])
+    return plain, padded
+
+
+def steps(outputs):
+    return [(output.token_ids, output.refused_ids) for output in outputs]
+
+
+@pytest.mark.parametrize("kind", ["dflash2", "eagle3"])
+def test_padding_changes_no_token_and_no_draft(tmp_path, folder, device, kind):
+    if kind == "eagle3":
+        random_eagle3(tmp_path, folder)
+    else:
+        save_drafter(tmp_path, folder, kind, selector_top_k=16)
+    plain, padded = plain_and_padded(folder, lambda: tmp_path, device)
 
     random = Random(0)
     start = random.choices(range(64), k=70)
-    for lengths in ([64], [1], [65], [280], [5, 9, 1], [120, 8], [3] * 12, [40, 150, 33]):
+    for lengths in ([64], [1], [65], [280], [5, 9, 1], [120, 8], [3] * 12, [8] * 8, [40, 150, 33]):
         prompts = [random.choices(range(64), k=length) for length in lengths]
         for group in (prompts, [(start + prompt)[:290] for prompt in prompts]):  # the second has cached pages
-            expected, found = (engine.generate(group, PARAMS) for engine in (plain, padded))
-            assert [(o.token_ids, o.refused_ids) for o in found] == [(o.token_ids, o.refused_ids) for o in expected]
+            assert steps(padded.generate(group, PARAMS)) == steps(plain.generate(group, PARAMS))
     assert set(padded._prefill_graphs.graphs) == {(rows, size) for rows in (1, 8) for size in (64, 128, 256)}
 
 
+def test_first_tokens_follow_each_requests_controls(folder, device):
+    controls = [{}, {"repetition_penalty": 9.0}, {"temperature": 2.0, "top_k": 3}, {"stop_token_ids": range(64)}]
+    found = []
+    for engine in plain_and_padded(folder, lambda: None, device):
+        outputs = []
+        for seed, own in enumerate(controls):  # each joins while the one before it decodes
+            params = SamplingParams(4, seed=seed, **own)
+            outputs.append(engine.add(list(range(seed, 40)), params, logprobs=2 if seed == 2 else None))
+            engine.step()
+        while engine.busy:
+            engine.step()
+        found.append([(o.token_ids, o.finish_reason, [place.top[0][0] for place in o.logprobs]) for o in outputs])
+    assert found[0] == found[1] and len(engine._prefill_graphs.first_token_graphs) == 3
+
+
+def test_a_users_drafter_sees_no_padding(folder, device):
+    class Watcher(Drafter):
+        block_size, feature_layers, graph_safe = 2, (0,), True
+
+        def __init__(self):
+            self.seen, self.features = [], []
+
+        def propose(self, request):
+            return None
+
+        def observe(self, batch, tokens, features):
+            if batch.is_prefill:
+                self.seen.append(
+                    [x.tolist() for x in (tokens, batch.slots, batch.offsets, batch.cells)] + [batch.width]
+                )
+                self.features += features.flatten().tolist()
+
+    engines = plain_and_padded(folder, Watcher, device)
+    for engine in engines:
+        engine.warm_up(PARAMS)
+        engine.generate([[1, 2, 3], list(range(60)) * 4], PARAMS)
+    plain, padded = (engine._runner.given_drafter for engine in engines)
+    assert padded.seen == plain.seen and len(plain.seen) == 2 and engines[1]._prefill_graphs.graphs
+    assert padded.features == pytest.approx(plain.features, abs=1e-2)
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "qwen3_vl"])
+def test_images_take_their_places_among_the_padding(tmp_path, device, family):
+    target = save_image_target(tmp_path) if family == "idefics3" else save_qwen_vl(tmp_path, family)
+    plain, padded = plain_and_padded(target, lambda: None, device)
+    pages = [chat(noise(64, 96)), chat(noise(96, 64))]
+    for prompts in (pages[:1], [[1, 2, 3], *pages], [[4, 5]]):
+        assert steps(padded.generate(prompts, PARAMS)) == steps(plain.generate(prompts, PARAMS))
+    assert padded._prefill_graphs.graphs
+
+
 @pytest.mark.gpu
-def test_warming_up_leaves_running_requests_alone(tmp_path):
-    engine = Engine.from_pretrained(save_target(tmp_path, "qwen3"), None, "cuda", "float32", **SIZES)
+def test_warming_up_leaves_running_requests_alone(folder):
+    engine = Engine.from_pretrained(folder, None, "cuda", "float32", **SIZES)
     (expected,) = engine.generate([[1, 2, 3]], PARAMS)
     output = engine.add([1, 2, 3], PARAMS)
     engine.step()
-    engine.warm_up(PARAMS)
+    engine.warm_up(SamplingParams(top_k=3, temperature=1.0))
     while engine.busy:
         engine.step()
     assert output.token_ids == expected.token_ids and len(engine._prefill_graphs.graphs) == 6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("draft", ["chain", "auto"])
+def test_prefills_between_steps_change_no_bit(tmp_path, draft):
+    """Requests take the slots and pages of others that were aborted, and whose last steps are still under way."""
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "vocab_size": 1024, "max_position_embeddings": 4096}
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64}
+    target = save_target(tmp_path / "target", "llama", num_hidden_layers=8, **sizes | heads)
+    drafter = save_drafter(tmp_path / "drafter", target, "dflash2", selector_top_k=16)
+    alone = Engine.from_pretrained(target, None, "cuda", max_batch=1, max_len=160, exact=True)
+    nodes = {"tree_nodes": 16} if draft == "auto" else {}
+    shared = Engine.from_pretrained(target, drafter, "cuda", max_batch=2, max_len=160, exact=True, draft=draft, **nodes)
+
+    random = Random(0)
+    prompts = [random.choices(range(1024), k=random.randint(1, 128)) for _ in range(40)]
+    params = [SamplingParams(random.randint(2, 24), temperature=1.0, seed=seed) for seed in range(40)]
+    expected = [alone.add(prompt, own, logprobs=0) for prompt, own in zip(prompts, params)]
+    outputs = [shared.add(prompt, own, logprobs=0) for prompt, own in zip(prompts, params)]
+    while alone.busy:
+        alone.step()
+    while shared.busy:
+        if (grown := shared.step()) and random.random() < 0.1:
+            shared.abort(random.choice(grown))
+    assert shared._prefill_graphs.graphs and {"abort", "length"} <= {output.finish_reason for output in outputs}
+    for output, answer in zip(outputs, expected):
+        assert output.token_ids and output.logprobs == answer.logprobs[: len(output.token_ids)]
