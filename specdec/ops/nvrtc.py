@@ -90,15 +90,25 @@ class Kernel:
     def __call__(
         self, grid: tuple[int, int, int], arguments: Sequence[Tensor | int | None], maps: Sequence[Any] = ()
     ) -> None:
-        words, launch = as_words(arguments), self.driver.CUlaunchConfig()
+        words, launch = as_words(arguments), self.config(grid)
         addresses = [own.getPtr() for own in maps] + [ctypes.addressof(words) + 8 * i for i in range(len(words))]
         pointers = (ctypes.c_void_p * len(addresses))(*addresses)
-        launch.gridDimX, launch.gridDimY, launch.gridDimZ = grid
-        launch.blockDimX, launch.blockDimY, launch.blockDimZ = self.threads, 1, 1
-        launch.sharedMemBytes, launch.attrs, launch.numAttrs = self.shared_bytes, self.attributes, len(self.attributes)
+        launch.attrs, launch.numAttrs = self.attributes, len(self.attributes)
         with torch.cuda.device(self.device):
             launch.hStream = self.driver.CUstream(torch.cuda.current_stream().cuda_stream)
             checked(self.driver.cuLaunchKernelEx(launch, self.function, ctypes.addressof(pointers), 0))
+
+    def most_clusters(self, size: int) -> int:
+        """How many fit on the GPU at once. `size` is the one that the function was compiled with."""
+        with driver_on(self.device) as driver:
+            return checked(driver.cuOccupancyMaxActiveClusters(self.function, self.config((size, 1, 1))))
+
+    def config(self, grid: tuple[int, int, int]) -> Any:
+        launch = self.driver.CUlaunchConfig()
+        launch.gridDimX, launch.gridDimY, launch.gridDimZ = grid
+        launch.blockDimX, launch.blockDimY, launch.blockDimZ = self.threads, 1, 1
+        launch.sharedMemBytes = self.shared_bytes
+        return launch
 
 
 def tensor_map(matrix: Tensor, box_rows: int) -> Any:
