@@ -40,7 +40,7 @@ def window(layout, start, parents, is_tree):
         slots, starts, offsets = torch.tensor([1]), torch.tensor([start]), torch.tensor([0, len(depths)])
         indices = start + torch.tensor(depths)
         cells = locate(table, layout.page_size, slots, start + torch.arange(len(depths)))
-        bits = torch.tensor([ancestors], dtype=torch.uint64).view(torch.int64) if is_tree else None
+        bits = torch.tensor([ancestors]) if is_tree else None
     return Batch(slots, starts, offsets, len(depths), indices, indices, cells, table, layout.page_size, ancestors=bits)
 
 
@@ -102,9 +102,9 @@ def test_only_what_the_kernel_is_written_for_can_persist(folder):
         (16, 33, False, 16, [1, 0]),
         (17, 2049, True, 64, [0, 1]),
         (32, 4096, False, 128, [1]),
-        (40, 4200, False, 16, [0]),
-        (64, 0, False, 64, [0, 1]),
-        (64, 7001, True, 64, [0, 1]),
+        (20, 4200, False, 16, [0]),
+        (32, 0, False, 64, [0, 1]),
+        (32, 7001, True, 64, [0, 1]),
     ],
 )
 def test_a_pass_is_as_near_float32_as_the_decoders_own(

@@ -1,7 +1,9 @@
 // A cluster that has one query head in every layer. It makes its own copy of the new keys and values.
 //
-// The cached keys are dealt out in blocks, to the first eight warps of every rank. The last warp of rank r has the
-// r-th block of the window's own keys.
+// The cached keys are dealt out in blocks, to the first eight warps of every rank. The last warp of the rank KEEPER
+// has the window's own keys, which are one more block.
+
+constexpr int KEEPER = RANKS - 1;
 
 // A warp's share of the cached keys: one block in each round.
 struct History {
@@ -52,19 +54,19 @@ INLINE int head_channel() { return pair() / 2 * (DIM / 2) + 4 * rank() + pair() 
 
 // What a lane needs to know of its two tokens. It is read before the wait for the tile.
 struct Tokens {
-    int tile, keeper;  // the rank that has the tile's keys
+    int tile;
     float2 cos[2], sin[2];
     int cells[2];
-    u64 ancestors[2];
+    u32 ancestors[2];
 
-    INLINE Tokens(const Pass& pass, int tile) : tile(tile), keeper(tile * TILE / KEYS) {
+    INLINE Tokens(const Pass& pass, int tile) : tile(tile) {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const int token = pass.token(tile, half);
             const float* turns = pass.rotation + token * DIM + head_channel() % (DIM / 2);
             cos[half] = *(const float2*)turns, sin[half] = *(const float2*)(turns + DIM / 2);
             cells[half] = pass.cells[token];
-            ancestors[half] = pass.ancestors ? pass.ancestors[token] : (2ull << token) - 1;
+            ancestors[half] = pass.ancestors ? pass.ancestors[token] : (2u << token) - 1;
         }
     }
 
@@ -74,8 +76,6 @@ struct Tokens {
         const float2 lower = float2{x.z, x.w} * cos[1] + across({x.z, x.w}, 2) * sign * sin[1];
         return {upper.x, upper.y, lower.x, lower.y};
     }
-
-    INLINE uint2 visible() const { return {u32(ancestors[0] >> KEYS * rank()), u32(ancestors[1] >> KEYS * rank())}; }
 };
 
 // Warps 0, 1 and 2 finish this rank's channels of the query, the key and the value.
@@ -93,7 +93,7 @@ INLINE void finish_qkv(const Pass& pass, Shared& shared, const Tokens& tokens, i
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const u32 word = half ? x.y : x.x;
-        send(tokens.keeper, &window[tokens.tile * TILE % KEYS + 8 * half + row()][channel], word, shared.activated);
+        send(KEEPER, &window[TILE * tokens.tile + 8 * half + row()][channel], word, shared.activated);
         if (cluster() % (HEADS / KV_HEADS) == 0 && pass.is_real(tokens.tile, half))
             *(u32*)(pass.entry(layer, is_value, tokens.cells[half]) + channel) = word;
     }
@@ -102,11 +102,12 @@ INLINE void finish_qkv(const Pass& pass, Shared& shared, const Tokens& tokens, i
 INLINE void attend_in_warp(const Pass& pass, Shared& shared, const History& history, const Tokens& tokens, int layer) {
     Softmax softmax = {{LOWEST_TOP, LOWEST_TOP}, {}};
     float4 out[DIM / 8] = {};
-    const bool has_window = warp() == RANKS && rank() <= tokens.keeper;
+    const bool has_window = warp() == RANKS && rank() == KEEPER;
 #pragma unroll 1
     for (int round = 0; round < history.rounds + has_window; round++) {
         const KeyBlock& block = has_window ? shared.window : history.block(pass, shared, layer, tokens.tile, round);
-        const uint2 visible = has_window ? tokens.visible() : uint2{history.visible(round), history.visible(round)};
+        const u32 cached = history.visible(round);
+        const uint2 visible = has_window ? uint2{tokens.ancestors[0], tokens.ancestors[1]} : uint2{cached, cached};
         attend(block, shared.q, visible, softmax, out);
     }
 #pragma unroll
@@ -151,7 +152,7 @@ INLINE void run_attention(const Pass& pass, Shared& shared) {
             const Tokens tokens(pass, tile);
             if (threadIdx.x == 0) {
                 shared.projected.expect(sizeof(shared.qkv) + sizeof(shared.rank_squares));
-                shared.activated.expect(sizeof(shared.q) * (rank() == tokens.keeper ? 3 : 1));
+                shared.activated.expect(sizeof(shared.q) * (rank() == KEEPER ? 3 : 1));
                 shared.attended.expect(sizeof(shared.rank_out) + sizeof(shared.rank_softmax));
                 shared.merged.expect(sizeof(shared.out));
             }
@@ -184,6 +185,7 @@ INLINE void run_attention(const Pass& pass, Shared& shared) {
             post_part(mail.from_attention, cluster(), layer, weights.second(shared.out));
         }
         if (layer + 1 < LAYERS) {
+            if (pass.tiles() == 1) let_mail_pass(1400);  // with two, the first is already waiting
             weights.load(pass.attention_weights, (layer + 1) * HEADS * RANKS + blockIdx.x);
             history.fetch_ahead(pass, shared, layer + 1);
         }

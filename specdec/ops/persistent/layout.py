@@ -13,7 +13,7 @@ FILES = "fragments.cuh", "state.cuh", "mail.cuh", "products.cuh", "mlp.cuh", "so
 
 HIDDEN, INTERMEDIATE, HEADS, KV_HEADS, DIM = 576, 1536, 9, 3, 64
 RANKS, WARPS = 8, 9  # blocks in a cluster, and warps in a block
-TILE, MOST_TOKENS = 16, 64
+TILE, MOST_TOKENS = 16, 32  # with more tiles, the ordinary launches are about as fast
 SHARED_BYTES = 192 * 1024
 GROUP_COUNTS = 6, 5  # the better first; which of them fit depends on how a card's processors are wired
 

@@ -12,6 +12,12 @@ INLINE void wait(Barrier& barrier, u32 phase) {
         if (tries == PATIENCE) __trap();
 }
 
+// What a block has just posted would reach its readers later if the next layer's weights were fetched at once.
+INLINE void let_mail_pass(u32 cycles) {
+    const u32 began = clock();
+    while ((u32)clock() - began < cycles) {}
+}
+
 INLINE void broadcast(uint2* target, uint2 x, Barrier& landed) {
 #pragma unroll
     for (int i = 0; i < RANKS; i++) send((rank() + i) % RANKS, target, x, landed);

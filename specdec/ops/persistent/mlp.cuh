@@ -50,6 +50,9 @@ INLINE void run_mlp(const Pass& pass, Shared& shared) {
             wait(shared.activated, phase);
             post_part(mail.from_mlp, group, layer, weights.second(shared.inner));
         }
-        if (layer + 1 < LAYERS) weights.load(pass.mlp_weights, (layer + 1) * GROUPS * RANKS + block);
+        if (layer + 1 < LAYERS) {
+            let_mail_pass(1800);
+            weights.load(pass.mlp_weights, (layer + 1) * GROUPS * RANKS + block);
+        }
     }
 }
