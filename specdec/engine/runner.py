@@ -24,6 +24,7 @@ from specdec.sampling.logprobs import append_logprobs
 from specdec.sampling.rules import Rules, RuleTables
 from specdec.sampling.sampler import Mode, Sampler
 from specdec.targets.exact import exact_target
+from specdec.targets.persistent import persistent_decoder
 from specdec.targets.target import Target
 from specdec.targets.vision import MRopeTower
 
@@ -90,6 +91,7 @@ class Runner:
         self.claim = drafter._claim = object()
         drafter.attach(target, layout.for_drafter())
         self.cache = self.decoder.new_cache(layout)
+        self.persistent = persistent_decoder(self.decoder, layout, drafter.feature_layers)
         self.saved_states = None
         if isinstance(self.cache, HybridCache) and (delta := target.config.shape.delta):
             self.saved_states = SavedStates(self.cache.recurrent, delta, layout.saved_states)
@@ -175,6 +177,8 @@ class Runner:
 
     def run_target(self, embeddings: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """The final states [N, H], and the features that the drafter reads."""
+        if self.persistent is not None and self.persistent.serves(batch):
+            return self.persistent(embeddings, batch, self.cache)
         return self.decoder(embeddings, batch, self.cache, self.drafter.feature_layers)
 
     def admit(self, requests: Sequence[Request]) -> None:
