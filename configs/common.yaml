@@ -37,6 +37,7 @@ train:
   seconds: null  # train for this long in place of `steps`; compiling, validation and checkpoints do not count
   tokens: ${by_device:512,8192}  # of packed sequences per batch; raised to the longest sequence
   anchors: ${by_device:64,512}  # blocks per batch
+  even_anchors: false  # space a batch's anchors evenly, and not at random
   accumulation: 1  # batches per step, on each rank
   optimizer: ${by_device:adamw,muon}  # adamw or muon, whose matrix products would take most of a CPU's step
   learning_rate: 2e-3  # at its peak
@@ -48,6 +49,7 @@ train:
   slot_weights: auto  # decay or dpace; auto is dpace for text on a GPU, and otherwise decay
   decay_gamma: null  # slot k weighs exp(-(k - 1) / gamma); null: 4, 5 and 7 for blocks of 8, 10 and 16
   selector_weight: 1.0  # the weight of the selector's loss
+  feature_loss: 0.0  # the weight of predicting the target's features, at every second layer of the drafter
   codebooks: derived  # the selector's tables: derived (linear maps of the embeddings) or free
   vocabulary: auto  # the softmax's: seen (in responses), sampled (and some others each step) or full; auto is sampled
   sample_after: ${by_device:0.5,0}  # the share of the steps for which vocabulary=sampled keeps to the seen tokens

@@ -1,5 +1,5 @@
 # @package _global_
-# For specdec compare: what each change of docling-wide adds, on the tuning documents, at two fifths of its pages.
+# For specdec compare: what each change of docling-wide adds in a short training, on the tuning documents.
 defaults:
   - docling-wide
   - _self_
@@ -7,13 +7,22 @@ defaults:
 out: runs/docling-wide-changes
 
 data:
-  max_train: 4000
+  max_train: 2400
+  variants: 0.3
+  variant_kinds: [scan, scan, crop, scale]
 
 regenerate:
-  draft_after: 1000
+  max_batch: 160
+  draft_after: null
 
 train:
-  steps: 2000
+  seconds: null
+  steps: 1800
+  tokens: 12288
+  anchors: 384
+  even_anchors: false
+  feature_loss: 0
+  keep_loops: false
 
 evaluate:
   prompts: 96
@@ -21,12 +30,12 @@ evaluate:
   timed_prompts: 2  # this table is of acceptance
 
 compare:
-  drafters:  # each adds one change to the one above
-    - dflash2 label=Manuals data.train_documents=[manuals/*] data.max_train=3000 data.variants=0
-    - dflash2 label=More pages data.train_documents=[manuals/*] data.variants=0
+  drafters:  # each adds to the one above
+    - dflash2 label=Manuals data.train_documents=[manuals/*] data.variants=0
     - dflash2 label=Wide corpus data.variants=0
     - dflash2 label=Variants
-    - dflash2 label=Loops train.keep_loops=true
+    - dflash2 label=Even anchors train.even_anchors=true
+    - dflash2 label=Feature loss and loops train.even_anchors=true train.feature_loss=16 train.keep_loops=true
   data:
     - ${data.path}/manuals label=English data.held_out_documents=[R-lang,asymptote]
     - ${data.path}/manuals label=Scans data.held_out_documents=[R-lang,asymptote] evaluate.simulated_scans=true

@@ -1,5 +1,5 @@
 # @package _global_
-# The document recipe with other languages and varied pages. It is not yet measured: see docs/documents.md.
+# The document recipe with more books, other languages and scans, sized for 20 minutes on one H100: see docs/documents.md.
 defaults:
   - docling-dflash2
   - _self_
@@ -9,13 +9,16 @@ out: runs/docling-wide
 data:
   path: data/wide
   excluded_documents: [R-lang, asymptote, tuning/*, held-out/*]  # the other languages are evaluated apart
-  max_train: 10000  # the features of these and their variants must fit on an H100 and its host
-  variants: 0.3
-  variant_kinds: [scan, scan, crop, scale]
+  max_train: 12000  # the features of these and their scans must fit on an H100 and a host of 128 GB
+  variants: 0.15
+  variant_kinds: [scan]
 
 regenerate:
-  max_batch: 96  # the drafter has a cache too
+  max_batch: 64  # the drafter has a cache too, and the features need the room
   draft_after: 1500
 
 train:
-  steps: 9000
+  seconds: 540
+  even_anchors: true
+  feature_loss: 16
+  keep_loops: true

@@ -50,6 +50,12 @@ class TrainingBatch:
         return self.blocks[:, 1:].clamp(min=0)
 
     @property
+    def label_rows(self) -> Tensor:
+        """[A, T - 1] among the C: those from which the target chose the labels."""
+        rows = self.anchor_rows[:, None] + torch.arange(self.blocks.shape[1] - 1, device=self.anchors.device)
+        return rows.clamp(max=len(self.features) - 1)
+
+    @property
     def valid(self) -> Tensor:
         return self.blocks[:, 1:] != PAST_THE_END
 
@@ -62,6 +68,7 @@ class LossSettings(Protocol):
     decay_gamma: float | None
     vocabulary: str
     feature_dropout: float
+    feature_loss: float
     selector_weight: float
     codebooks: str
 
@@ -95,6 +102,7 @@ class Method(ABC):
     graph_safe: ClassVar[bool] = False  # True if `loss` has fixed shapes and never reads the device
     needs_target_states: ClassVar[bool] = False  # whatever train.loss is
     former_names: ClassVar[dict[str, str]] = {}  # prefixes of parameters in older training checkpoints, to today's
+    _feature_loss_class: ClassVar[Any] = None  # for train.feature_loss, if the method has one
 
     @cached_property
     def setup(self) -> TrainingSetup:
@@ -173,9 +181,8 @@ class Method(ABC):
         """[A, T - 1, H]: the target's final states from which it chose each of the batch's labels."""
         if self.target.layers - 1 not in self.setup.layers_read:
             raise SpecdecError(f"{type(self).__name__} reads the target's states: set its needs_target_states = True.")
-        rows = batch.anchor_rows[:, None] + torch.arange(self.block_size - 1, device=batch.anchors.device)
         last = self.setup.layers_read.index(self.target.layers - 1)
-        return (batch.features[:, last].float() * batch.scales[:, last])[rows.clamp(max=len(batch.features) - 1)]
+        return (batch.features[:, last].float() * batch.scales[:, last])[batch.label_rows]
 
     def token_losses(self, states: Tensor, batch: TrainingBatch, top_k: int = 1) -> TokenLosses:
         """train.loss through the target's head, for states [A, S, H] that draft the first S labels of each block."""

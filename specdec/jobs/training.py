@@ -38,6 +38,7 @@ INCIDENTAL_GIVEN_THE_REST = ("accumulation", "validate_every", "validation_promp
 # What a training.json that lacks these keys was trained with.
 UNSTATED = {"responses": "regenerate", "loss": "cross_entropy", "decay_gamma": None, "selector_weight": 1.0}
 UNSTATED |= {"codebooks": "derived", "batches_per_step": 1, "seconds": None, "keep_loops": False}
+UNSTATED |= {"even_anchors": False, "feature_loss": 0.0}
 
 
 @dataclass
@@ -74,6 +75,10 @@ def check_training(job: TrainingJob) -> None:
     """As far as can be told without the prompts."""
     settings = job.settings
     settings.train.layers_to_read(job.method)  # a method checks itself as it is made
+    require(
+        job.method._feature_loss_class or not settings.train.feature_loss,
+        f"train.feature_loss is for DFlash, DFlash2 and DSpark, and not for {type(job.method).__name__}: set it to 0.",
+    )
     require(job.device.type == "cuda" or not settings.train.compile, "train.compile=true needs a GPU: set it to false.")
     require(
         not (settings.train.compile and settings.train.sample_after),

@@ -84,6 +84,7 @@ def training_batches(
     device: torch.device,
     lane: Lane = Lane(),
     skip: int = 0,
+    even: bool = False,
 ) -> Iterator[TrainingBatch] | None:
     """Without end, and a function of the seed and the lane alone. None if the lane has no example."""
     numbers = sorted(number for number in examples.sizes if number % lane.count == lane.index)
@@ -91,7 +92,7 @@ def training_batches(
         return None
     tokens = batch_tokens(tokens, [examples.sizes[number] for number in numbers])
     pad_to = tokens if device.type == "cuda" else 0  # compiled kernels want one shape
-    draws = draw(examples, numbers, tokens, anchors, np.random.default_rng([seed, lane.index]))
+    draws = draw(examples, numbers, tokens, anchors, even, np.random.default_rng([seed, lane.index]))
     return (
         examples.batch(chosen, partial(pack, picks=picks, block_size=block_size, device=device, pad_to=pad_to))
         for chosen, picks in islice(draws, skip, None)
@@ -104,7 +105,7 @@ def batch_tokens(wanted: int, sizes: Collection[int]) -> int:
 
 
 def draw(
-    examples: Examples, numbers: Sequence[int], tokens: int, anchors: int, random: np.random.Generator
+    examples: Examples, numbers: Sequence[int], tokens: int, anchors: int, even: bool, random: np.random.Generator
 ) -> Iterator[tuple[list[int], np.ndarray]]:
     """Each batch's examples and anchors. It reads no features, so a resumed run is soon back at its place."""
     chosen: list[int] = []
@@ -112,10 +113,17 @@ def draw(
     for number in (numbers[index] for _ in count() for index in random.permutation(len(numbers))):
         if used + examples.sizes[number] > tokens:
             offered = used - sum(examples.prompt_lengths[earlier] for earlier in chosen)
-            yield chosen, np.sort(random.choice(offered, anchors, replace=offered < anchors))
+            yield chosen, pick_anchors(offered, anchors, even, random)
             chosen, used = [], 0
         chosen.append(number)
         used += examples.sizes[number]
+
+
+def pick_anchors(offered: int, anchors: int, even: bool, random: np.random.Generator) -> np.ndarray:
+    """Either way, each place is as likely as any other. Even blocks overlap least, and so teach the most tokens."""
+    if even:
+        return (np.arange(anchors) * offered + random.integers(offered)) // anchors
+    return np.sort(random.choice(offered, anchors, replace=offered < anchors))
 
 
 def idle_batch(shape: tuple[int, int], block_size: int, device: torch.device) -> TrainingBatch:

@@ -28,13 +28,16 @@ class Objective(nn.Module):
         with self.device, torch.no_grad():
             self.drafter: Any = method._new_model()
             method.initialize(self.drafter)
-        learns = any(weight.requires_grad for weight in self.parameters())
+            wanted = setup.settings.feature_loss > 0
+            self.feature_loss: Any = method._feature_loss_class(self.drafter, setup) if wanted else None
+        learns = any(weight.requires_grad for weight in self.drafter.parameters())
         require(learns, f"{type(method).__name__}'s model has nothing to train: give it a weight with requires_grad.")
 
     def forward(self, batch: TrainingBatch) -> dict[str, Tensor]:
         # Here and not around the call, since DeepSpeed switches off an autocast that it finds outside.
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
             figures = self.method.loss(self.drafter, batch)
+            distances = None if self.feature_loss is None else self.feature_loss.of(batch)
         figures = figures if isinstance(figures, dict) else {"loss": figures}
         require(
             "loss" in figures and all(isinstance(x, Tensor) and x.ndim == 0 for x in figures.values()),
@@ -44,7 +47,19 @@ class Objective(nn.Module):
             figures["loss"].requires_grad or not torch.is_grad_enabled(),
             f"{type(self.method).__name__}.loss has no gradient: look for a detach, an argmax or a no_grad in it.",
         )
-        return figures
+        if distances is None:
+            return figures
+        loss = figures["loss"] + self.setup.settings.feature_loss * distances.sum()
+        return figures | {"loss": loss, "feature_loss": distances.mean()}
+
+    def parts(self) -> list[nn.Module]:
+        """Those that ZeRO 3 gathers, each as a whole."""
+        return [*self.method.parts(self.drafter), *([] if self.feature_loss is None else [self.feature_loss])]
+
+    def compile_parts(self) -> None:
+        self.method.compile(self.drafter)
+        if self.feature_loss is not None:
+            self.feature_loss.forward = torch.compile(self.feature_loss.forward, dynamic=False)
 
     def saved_buffers(self) -> dict[str, Tensor]:
         """What a step may change beside the weights, such as a running mean."""

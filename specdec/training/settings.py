@@ -45,6 +45,8 @@ class TrainSettings:
     sample_after: float = 0.0
     seconds: float | None = None
     keep_loops: bool = DEFAULTS["keep_loops"]
+    even_anchors: bool = DEFAULTS["even_anchors"]
+    feature_loss: float = DEFAULTS["feature_loss"]
 
     def __post_init__(self) -> None:
         self.left_to_us = [name for name in PLAIN_OBJECTIVE if getattr(self, name) == "auto"]
@@ -65,7 +67,7 @@ class TrainSettings:
         require_choice("train.slot_weights", self.slot_weights, ("auto", "decay", "dpace"))
         require_choice("train.vocabulary", self.vocabulary, ("auto", "sampled", "seen", "full"))
         require_choice("train.dtype", self.dtype, ("fastest", "bfloat16", "float32"))
-        for name in ("weight_decay", "selector_weight", "checkpoint_seconds"):
+        for name in ("weight_decay", "selector_weight", "feature_loss", "checkpoint_seconds"):
             require(getattr(self, name) >= 0, f"train.{name} is {getattr(self, name)}: give 0 or more.")
         for name in ("warmup", "cooldown", "feature_dropout", "sample_after"):
             require(0 <= getattr(self, name) <= 1, f"train.{name} is {getattr(self, name)}: give a share from 0 to 1.")

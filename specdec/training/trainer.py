@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
+from functools import partial
 from itertools import repeat
 
 import numpy as np
@@ -46,7 +47,7 @@ class Trainer:
         if resumed:
             restore_weights(objective, stored, resumed.step)
         if settings.compile:
-            method.compile(objective.drafter)
+            objective.compile_parts()
             if ranks.count > 1:  # cutting graphs at DDP's buckets fails on FlexAttention, and ours are a layer each
                 torch._dynamo.config.optimize_ddp = False
         if settings.activation_checkpointing:
@@ -62,9 +63,9 @@ class Trainer:
             (len(objective.setup.layers_read), method.target.shape.hidden), method.block_size, self.device
         )
         sizes = settings.tokens, settings.anchors, method.block_size
+        batches = partial(training_batches, examples, *sizes, seed, self.device, even=settings.even_anchors)
         self.lanes: dict[int, Iterator[TrainingBatch]] = {
-            index: training_batches(examples, *sizes, seed, self.device, Lane(index, self.lane_count), self.step)
-            or repeat(idle)
+            index: batches(Lane(index, self.lane_count), self.step) or repeat(idle)
             for index in range(ranks.index, self.lane_count, ranks.count)
         }
         if resumed:

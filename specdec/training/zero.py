@@ -69,7 +69,7 @@ class ZeroUpdate(Update):
         accelerator = Accelerator(device_placement=False, mixed_precision="no")
         accelerator.deepspeed_plugin.deepspeed_config.update(zero_config(self.settings))
         unset_hf_deepspeed_config()  # or transformers would shard the next target that it loads
-        if parts := self.objective.method.parts(self.objective.drafter):
+        if parts := self.objective.parts():
             deepspeed.utils.set_z3_leaf_modules(self.objective, list({type(part) for part in parts}))
         return accelerator
 

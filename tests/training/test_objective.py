@@ -13,7 +13,7 @@ from specdec.drafters.methods import new_method
 from specdec.drafters.trainable import PAST_THE_END
 from specdec.engine.recorder import FeatureRecorder
 from specdec.targets.target import load_target
-from specdec.training.batches import pack, training_batches
+from specdec.training.batches import pack, pick_anchors, training_batches
 from specdec.training.checkpoints import TrainingState
 from specdec.training.examples import Example, HeldExamples
 from specdec.training.objective import new_objective
@@ -52,9 +52,9 @@ def states_of(objective, batch):
     return objective.method.states(objective.drafter, batch)
 
 
-def random_objective(target, examples, *overrides):
+def random_objective(target, examples, *overrides, kind=None):
     """A new drafter ignores its context, so its weights are drawn again."""
-    settings = settings_of(*SMALL, *overrides)
+    settings = settings_of(*([f"drafter={kind}"] if kind else SMALL), *overrides)
     torch.manual_seed(0)
     objective = objective_of(target, held(examples), settings)
     with torch.no_grad():
@@ -228,6 +228,41 @@ def test_the_selectors_weight_scales_its_loss_alone(folder):
     torch.testing.assert_close(figures["loss"], figures["token_loss"] + 0.25 * figures["selector_loss"])
 
 
+@pytest.mark.parametrize("kind", ["dflash", "dflash2", "dspark"])
+def test_the_feature_loss_is_of_the_features_that_chose_each_label(folder, kind):
+    target = load_target(folder, "cpu")
+    examples = examples_of(target, [9, 12], fp8=True)
+    sizes = ["drafter.block_size=4", "drafter.layers=3", "drafter.target_layer_ids=[0,2]"]
+    objective = random_objective(target, examples, *sizes, "train.feature_loss=0.5", kind=kind)
+    model, outputs = objective.drafter, []
+    for layer in model.layers:
+        layer.register_forward_hook(lambda _layer, _inputs, output: outputs.append(sum(output)))
+    batch = pack(examples, np.arange(19), 4, CPU, pad_to=0)
+    figures = objective(batch)
+
+    distances, blocks = [], [(e, anchor) for e in examples for anchor in range(e.prompt_length, len(e.features))]
+    for head, states in zip(objective.feature_loss.heads, (outputs[2], outputs[0]), strict=True):
+        for block, (example, anchor) in zip(states.unflatten(0, (19, -1))[:, -3:], blocks, strict=True):
+            features = example.features.float() * example.scales * objective.setup.channel_scales
+            for state, wanted in zip(block, features[anchor:], strict=False):  # a response's end has no features
+                predicted = head(state / state.square().mean().sqrt()).view_as(wanted)
+                distances += [1 - a @ b / (a.norm() * b.norm()) for a, b in zip(predicted, wanted, strict=True)]
+    torch.testing.assert_close(figures["feature_loss"], torch.stack(distances).mean())
+    torch.testing.assert_close(figures["loss"], objective.method.loss(model, batch)["loss"] + figures["feature_loss"])
+    (reaching,) = torch.autograd.grad(figures["feature_loss"], model.layers[0].mlp.down_proj.weight)
+    assert reaching.abs().sum() > 0
+    without = random_objective(target, examples, *sizes, kind=kind)
+    assert objective.checkpoint(torch.float32).tensors.keys() == without.checkpoint(torch.float32).tensors.keys()
+
+
+@pytest.mark.parametrize(("offered", "anchors"), [(100, 7), (64, 64), (5, 12), (1, 3)])
+def test_even_anchors_are_evenly_spaced_and_favour_no_place(offered, anchors):
+    random = np.random.default_rng(0)
+    picks = np.stack([pick_anchors(offered, anchors, True, random) for _ in range(4000)])
+    assert set(np.diff(picks).flat) <= {offered // anchors, -(-offered // anchors)}
+    assert np.bincount(picks.flat) / 4000 == pytest.approx([anchors / offered] * offered, rel=0.2)
+
+
 def test_recomputed_layers_keep_less_and_give_the_same_gradients(folder):
     target = load_target(folder, "cpu")
     examples = examples_of(target, [9, 12])
@@ -267,11 +302,16 @@ def test_four_accumulated_batches_equal_one_of_all_four_whatever_their_lengths(f
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "overrides", [[], ["train.loss=kl", "train.codebooks=free", "train.activation_checkpointing=true"]]
+    "overrides",
+    [
+        [],
+        ["train.feature_loss=8", "train.fp8_features=true"],
+        ["train.loss=kl", "train.codebooks=free", "train.activation_checkpointing=true"],
+    ],
 )
 def test_captured_steps_follow_plain_ones(folder, overrides):
     target = load_target(folder, "cuda", "float32")
-    examples, curves = held(examples_of(target, [200, 90, 150])), []
+    examples, curves = held(examples_of(target, [200, 90, 150], "train.fp8_features=true" in overrides)), []
     for compiled in (False, True):
         sizes = ["train.steps=12", "train.tokens=512", "train.anchors=50"]
         settings = settings_of(*SMALL, *sizes, *overrides, f"train.compile={compiled}")

@@ -49,6 +49,7 @@ def launch(kind, commands):
 
 
 COMMON = ["train.feature_dropout=0.2", "train.clip=0.5", "train.validate_every=4", "train.validation_prompts=2"]
+COMMON += ["train.feature_loss=2", "train.even_anchors=true"]
 LONE = ["data.max_train=1", "train.steps=2", "drafter.selector=false"]  # one rank has no anchors
 KEYS = {
     "ddp": ["train.optimizer=muon", "drafter.convolution=false"],

@@ -14,6 +14,7 @@ from specdec.drafters.dflash.attention import BlockAttention, dense_masks, key_r
 from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
 from specdec.drafters.dflash.config import DFLASH2_KEYS, DFlashConfig
 from specdec.drafters.dflash.drafter import DFlashDrafter
+from specdec.drafters.dflash.feature_loss import FeatureLoss
 from specdec.drafters.dflash.model import DFlashModel, LocalConv
 from specdec.drafters.dflash.selector import CandidateSelector, DerivedSelector
 from specdec.drafters.layer_config import FULL, SLIDING
@@ -27,6 +28,7 @@ SELECTOR = "candidate_selector."
 
 class DFlashMethod(Method):
     checkpoint_class: ClassVar[type[Checkpoint]] = DFlashCheckpoint
+    _feature_loss_class = FeatureLoss
     graph_safe = True
     tiled = False  # whether attention is FlexAttention, which only pays when it is compiled
 
