@@ -63,14 +63,11 @@ class Attempts:
 
     def __init__(self, text_layer: str, min_f1: float) -> None:
         self.text_layer, self.on_page, self.min_f1 = text_layer, count_words(text_layer), min_f1
+        self.can_compare = self.on_page.total() >= FEWEST_TO_COMPARE
         self.room: int | None = None  # for characters, on a page that is nearly blank
         self.made: list[Attempt] = []
         self.mismatched: list[tuple[str, str]] = []  # their texts, with and without markup
         self.trusted: tuple[str, str] | None = None  # the source and the text
-
-    @property
-    def can_compare(self) -> bool:
-        return self.on_page.total() >= FEWEST_TO_COMPARE
 
     def loops(self, text: str) -> bool:
         return loop_start(text, self.on_page) is not None
@@ -90,10 +87,16 @@ class Attempts:
             for earlier, its_words in self.mismatched:
                 if word_f1(words, its_words) >= AGREEMENT:
                     self.trusted = "doubtful", earlier
-            self.mismatched.append((text, words))
+            if not self.leaves_much_out(text, words):
+                self.mismatched.append((text, words))
         if fault is None:
             self.trusted = "retried" if self.made else "parsed", text
         self.made.append(Attempt(view=view, fault=fault, f1=f1, tokens=tokens, text=text))
+
+    def leaves_much_out(self, text: str, words: str) -> bool:
+        """As when a table comes out empty. A picture's labels are rightly left out."""
+        own, printed = (len("".join(counted.elements())) for counted in (count_words(words), self.on_page))
+        return own < printed / 2 and "<picture>" not in text
 
     def result(self, id: str, name: str) -> ParsedPage:
         source, text = self.trusted or self.last_resort()

@@ -17,7 +17,7 @@ from specdec.errors import SpecdecError, require
 from specdec.parsing.doctags import on_whole_page
 from specdec.parsing.documents import text_layer_of
 from specdec.parsing.pages import FIRST_VIEW, Attempts, ParsedPage
-from specdec.parsing.views import RETRIES, WHOLE_PAGE, Region, room_if_nearly_blank
+from specdec.parsing.views import RETRIES, WHOLE_PAGE, Region, count_edges, is_all_the_print, room_if_nearly_blank
 from specdec.sampling.params import SamplingParams
 from specdec.targets.frontend import EncodedPrompt
 
@@ -180,11 +180,13 @@ def check_page(sample: PageSample, attempts: Attempts | None, reading: Reading, 
 
 
 def no_attempts(sample: PageSample, min_f1: float) -> Attempts:
-    """Given a blank page, a parser may write an article, and no text layer would tell."""
+    """Given an empty page, a parser may write an article. A short text layer tells only if nothing else is printed."""
     attempts = Attempts(text_layer_of(sample), min_f1)
     if not attempts.can_compare:
         with suppress(SpecdecError):  # the file has gone since the parser saw it
-            attempts.room = room_if_nearly_blank(sample.image())
+            edges = count_edges(sample.image())
+            attempts.room = room_if_nearly_blank(edges)
+            attempts.can_compare = bool(attempts.on_page) and is_all_the_print(attempts.text_layer, edges)
     return attempts
 
 

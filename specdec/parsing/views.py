@@ -12,6 +12,7 @@ MARGIN = 0.02  # of the longest edge, left around the print
 SMALLER = 0.75  # a Letter page then has about the 144 dpi at which Docling renders it
 # An edge is a pixel that differs from the one to its left. At 2,048 pixels, a letter of 10 points has about 100.
 FEWEST_EDGES_PER_CHARACTER = 10
+MOST_EDGES_PER_CHARACTER = 400  # as in a title
 NEARLY_BLANK_EDGES = 4000
 
 Box = tuple[int, int, int, int]  # left, top, right and bottom, in pixels
@@ -47,10 +48,18 @@ def halved(page: Image.Image) -> list[View]:
 RETRIES: dict[str, Callable[[Image.Image], list[View]]] = {"rescaled": rescaled, "cropped": cropped, "halved": halved}
 
 
-def room_if_nearly_blank(page: Image.Image) -> int | None:
+def count_edges(page: Image.Image) -> int:
+    return int(np.count_nonzero(np.diff(np.asarray(page.convert("L")))))
+
+
+def room_if_nearly_blank(edges: int) -> int | None:
     """The most characters that its print could be."""
-    edges = int(np.count_nonzero(np.diff(np.asarray(page.convert("L")))))
     return edges // FEWEST_EDGES_PER_CHARACTER if edges < NEARLY_BLANK_EDGES else None
+
+
+def is_all_the_print(text: str, edges: int) -> bool:
+    """A header and a footer on an empty page are, and a stamp on a scan is not."""
+    return 0 < edges <= MOST_EDGES_PER_CHARACTER * len("".join(text.split()))
 
 
 def ink_of(page: Image.Image) -> np.ndarray:

@@ -18,7 +18,7 @@ from specdec import SpecdecError, cli
 from specdec.commands import parse as parse_command
 from specdec.parsing import views
 from specdec.parsing.formats import paragraphs
-from specdec.parsing.views import NEARLY_BLANK_EDGES
+from specdec.parsing.views import MOST_EDGES_PER_CHARACTER, NEARLY_BLANK_EDGES
 from specdec.parsing.workers import page_workers
 
 PROSE = "Maintainers sign every release\nwith their own key, and then\na daemon checks the signature\n"
@@ -26,7 +26,7 @@ PROSE += "before anything else happens\non our machines."
 SENTENCE = "The package must be uploaded to the unstable archive first. "
 BOX = "<loc_50><loc_100><loc_450><loc_200>"
 LOOP = f"<doctag><text>{BOX}{SENTENCE * 60}"
-OTHER = "Nothing of this stands on the page, and it was all made up."
+OTHER = "Nothing of this stands on the page, and it was all made up from beginning to end."
 
 
 def doctags(text):
@@ -103,6 +103,7 @@ def engine(monkeypatch):
     scripted = ScriptedEngine()
     monkeypatch.setattr(parse_command, "generation_engine", scripted.for_job)
     monkeypatch.setattr(views, "NEARLY_BLANK_EDGES", 0)  # scripts say more than their pages do
+    monkeypatch.setattr(views, "MOST_EDGES_PER_CHARACTER", 0)
     return scripted
 
 
@@ -190,6 +191,27 @@ def test_what_is_made_up_for_a_blank_page_is_left_out(run, engine, monkeypatch):
     mark = "<!-- specdec: page {} is blank or nearly so, and what the parser made up for it is left out -->\n\n"
     assert files()["a.md"] == mark.format(1) + mark.format(2) + "\\*7\n\nIndex\n" and len(engine.asked) == 4
     assert files()["b.md"].split() == PROSE.split()
+
+
+def test_a_short_text_layer_is_compared_if_nothing_else_is_printed(run, engine, monkeypatch):
+    monkeypatch.setattr(views, "MOST_EDGES_PER_CHARACTER", MOST_EDGES_PER_CHARACTER)
+    header, hatching = (
+        "Handbook, release 3\n14 Chapter 2. Duties",
+        b"".join(b"%d 50 1 600 re f " % x for x in range(9, 600, 9)),
+    )
+    write_pdf("a.pdf", [header, b"BT /F1 12 Tf 72 720 Td (Stamped on arrival) Tj ET " + hatching])
+    engine.replies = {"Handbook,": [doctags(OTHER), doctags(header)], "Stamped": [doctags(PROSE)]}
+    assert run("a.pdf")[0] == 0 and not any(engine.replies.values())
+    assert [row["source"] for _, row in sorted(rows().items())] == ["retried", "parsed"]
+    assert OTHER not in files()["a.md"]
+
+
+@pytest.mark.parametrize(("element", "source"), [("otsl", "text_layer"), ("picture", "doubtful")])
+def test_attempts_that_agree_on_leaving_out_a_table_are_not_trusted(run, engine, element, source):
+    write_pdf("a.pdf", [f"Contents {PROSE}"])
+    engine.replies["Contents"] = [f"<doctag><text>{BOX}Contents</text><{element}>{BOX}</{element}></doctag>"] * 2
+    assert run("a.pdf", "retries=[rescaled]")[0] == 0
+    assert rows()["a.pdf:1"]["source"] == source and ("daemon" in files()["a.md"]) == (source == "text_layer")
 
 
 def test_a_text_layer_gets_no_spaces_in_japanese_and_keeps_its_list():
