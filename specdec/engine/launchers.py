@@ -1,8 +1,6 @@
 """Two ways to run the same step: by calling it, or by replaying the CUDA graph that was captured from it."""
 
-import gc
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import TypeVar
 
 import torch
@@ -12,6 +10,7 @@ from specdec.engine.drafts import CHAIN, Draft
 from specdec.engine.request import Request
 from specdec.engine.runner import Runner, Step
 from specdec.hardware import upload
+from specdec.ops.graphs import capture_graph
 from specdec.sampling.sampler import Mode
 
 Result = TypeVar("Result")
@@ -121,17 +120,12 @@ class Capturer:
 
     def __call__(self, run: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
         """It also runs twice: before the capture to compile the kernels, and after it to upload the graph."""
-        graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        current = torch.cuda.current_stream()
         self.stream.wait_stream(current)
-        with torch.cuda.stream(self.stream), ExitStack() as on_exit:
+        with torch.cuda.stream(self.stream):
             with self.decoder.rehearsal():
                 run()
-            if gc.isenabled():
-                gc.disable()  # freeing another engine's graph in the middle would void the capture
-                on_exit.callback(gc.enable)
-            graph.capture_begin(self.pool, capture_error_mode="thread_local")
-            on_exit.callback(graph.capture_end)
-            result = run()
+            graph, result = capture_graph(run, self.pool)
         current.wait_stream(self.stream)
         graph.replay()
         return graph, result

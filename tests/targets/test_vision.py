@@ -1,3 +1,4 @@
+import json
 import random
 from dataclasses import replace
 
@@ -132,6 +133,12 @@ def test_a_grey_page_travels_as_one_channel(folder, tmp_path, device):
         assert torch.equal(prompt.tiles, target.frontend.encode(sample.prompt()).tiles)
         assert prompt.tiles.numel() == copies * prompt.tiles.untyped_storage().nbytes()
         assert torch.equal(*(target.vision([tiles])[0] for tiles in (prompt.tiles, prompt.tiles.contiguous())))
+
+
+def test_a_config_may_name_an_attention_that_is_not_installed(tmp_path):
+    path = save_image_target(tmp_path) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"attn_implementation": "flash_attention_2"}))
+    assert load_target(tmp_path, "cpu").vision.encoder.layers
 
 
 def test_another_activation_equals_transformers(tmp_path):

@@ -38,10 +38,10 @@ class Idefics3Tower(VisionTower):
         self.gain, self.shift = self.scale / self.std, -self.mean / self.std  # `normalize` in one operation
         self.graphs = None
         if device.type == "cuda" and ops.backend != "reference":
-            self.graphs = TileGraphs(self.embed, TILES_AT_ONCE["cuda"], side, device)
+            self.graphs = TileGraphs(TILES_AT_ONCE["cuda"], side, device)
 
     def build(self, config: TargetConfig) -> None:
-        whole = AutoModel.from_config(config.source)
+        whole = AutoModel.from_config(config.source, attn_implementation="sdpa")  # the config's may not be installed
         self.vision_model, self.connector = whole.vision_model, whole.connector
 
     def forward(self, tiles: list[Tensor]) -> list[Tensor]:
@@ -64,7 +64,7 @@ class Idefics3Tower(VisionTower):
         embeddings: list[Tensor] = []
         for first in range(0, len(tiles), size):
             part = tiles[first : first + size]
-            embeddings += (self.graphs(part) if self.graphs else self.embed(torch.stack(part))).unbind()
+            embeddings += (self.graphs(self.embed, part) if self.graphs else self.embed(torch.stack(part))).unbind()
         return embeddings
 
     def embed(self, tiles: Tensor) -> Tensor:
