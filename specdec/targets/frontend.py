@@ -167,6 +167,12 @@ def tile_spans(token_ids: list[int], tiles: Tiles, marker: int) -> list[TileSpan
     runs = np.flatnonzero(np.diff(np.equal(token_ids, marker), prepend=False, append=False)).reshape(-1, 2).tolist()
     if len(runs) != len(tiles):
         runs = [[runs[0][0] if runs else 0, len(token_ids)]] * len(tiles)
-    stored = (stored_channels(tile).contiguous() for tile in tiles)
-    digests = (f"{sha256(tile.numpy().data).hexdigest()}{list(tile.shape)}" for tile in stored)
-    return [TileSpan(start, end, digest) for (start, end), digest in zip(runs, digests, strict=True)]
+    return [TileSpan(start, end, tile_digest(tile)) for (start, end), tile in zip(runs, tiles, strict=True)]
+
+
+def tile_digest(tile: Tensor) -> str:
+    """A grey tile's is of one channel, also where it is stored as three, as it is beside another image's tiles."""
+    planes = stored_channels(tile).contiguous().numpy()
+    if all(np.array_equal(planes[0], other) for other in planes[1:]):
+        planes = planes[:1]
+    return f"{sha256(planes.data).hexdigest()}{list(planes.shape)}"

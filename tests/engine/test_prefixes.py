@@ -268,6 +268,12 @@ def test_the_tower_reads_each_tile_with_the_chunk_that_first_needs_it(build, mod
         torch.testing.assert_close(prompt_cells(engine, output), prompt_cells(whole, expected), atol=1e-4, rtol=0)
 
 
+def test_a_grey_page_is_found_again_beside_another_image(build):
+    page = noise(48, 40).convert("L")
+    first, second = one_by_one(build("tiled"), [chat(page, "a" * PAGE), chat(page, "a" * PAGE, noise(40, 30))])
+    assert second.cached_tokens >= len(first.prompt_token_ids) - 2 * PAGE > 0
+
+
 def test_a_tile_is_known_by_its_shape_too_and_tiles_that_touch_span_the_rest():
     wide, tall = torch.zeros(3, 2, 8, dtype=torch.uint8), torch.zeros(3, 8, 2, dtype=torch.uint8)
     first, second = tile_spans([9, 9, 0, 9, 9], [wide, tall], 9)
