@@ -114,7 +114,9 @@ class Workload:
         max_len = max(len(prompt.token_ids) for prompt in self.prompts) + settings.max_tokens
         drafter = None if checkpoint is None else checkpoint.new_drafter()
         # A batch may hold a prompt several times, and would read shared pages faster than real requests do.
-        engine = OpenEngine(self.target, drafter, EngineSettings(batch, max_len, prefix_cache=False, **drafts))
+        # Left unset, `exact` could give chains other kernels than trees.
+        sized = EngineSettings(batch, max_len, prefix_cache=False, exact=False, **drafts)
+        engine = OpenEngine(self.target, drafter, sized)
         engine.warm_up_from(fewest)
         params = SamplingParams(settings.max_tokens, settings.temperature, seed=0)
         requests = enumerate(cycle(self.prompts))

@@ -78,6 +78,9 @@ def evaluate(
     prompts = [replace(prompt, hint=()) for prompt in hinted]
     is_page = [prompt.tiles is not None for prompt in prompts]
     everything = Run(tuple(range(len(prompts))), min(engine.max_batch, len(prompts)))
+    engine.tell_whether_exact(target)
+    exact = engine.is_exact(target)  # by the settings as given, as a journal's mark is
+    engine = replace(engine, exact=exact)  # for all runs, whatever their batch and draft
     # Spare slots change nothing for prompts that all run at once, and let a larger set's engine serve.
     engine = engine if shared else replace(engine, max_batch=everything.batch_size)
     keep, recall_plain = (shared.keep, shared.plain) if shared else (compute_anew, recall)
@@ -85,9 +88,6 @@ def evaluate(
     if params.temperature and params.seed is None:  # outputs can be compared only if they share their draws
         params.seed = recall("seed", lambda: secrets.randbelow(2**31))
     decoded: dict[Run, list[Decoded]] = {}
-    engine.tell_whether_exact(target)
-    exact = engine.is_exact(target)
-    engine = replace(engine, exact=exact)  # for all runs, whatever their batch and draft
 
     def decode_anew(run: Run) -> list[dict[str, Any]]:
         slots = engine.max_batch if run[:2] == everything[:2] else run.batch_size

@@ -2,6 +2,7 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 from PIL import Image
 from tiny import save_drafter, save_target
 from tiny_eagle3 import save_eagle3
@@ -9,6 +10,7 @@ from tiny_hybrid import FULL, LINEAR, save_hybrid
 
 from specdec import SpecdecError
 from specdec.bench.drafts import DraftsSettings, Workload, compare_drafts
+from specdec.engine.settings import EngineSettings
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +39,14 @@ def test_engines_decode_the_same_responses(settings, device):
     workload = Workload(settings, device)
     chain, tree = workload.time(1, workload.trained, 3), workload.time(1, workload.trained, 3, draft="tree")
     assert [len(output.token_ids) for output in chain.outputs] == [len(o.token_ids) for o in tree.outputs] == [6] * 3
+
+
+def test_chains_run_on_the_same_kernels_as_trees(settings, monkeypatch):
+    modes = []
+    monkeypatch.setattr(EngineSettings, "why_not_exact_by_default", lambda *_: None)
+    monkeypatch.setattr("specdec.engine.runner.exact_target", lambda target: modes.append("exact") or target)
+    workload = Workload(settings, torch.device("cpu"))
+    assert workload.time(1, workload.trained, 1).outputs and not modes
 
 
 def test_it_takes_a_drafter_of_any_method(settings, device, tmp_path):

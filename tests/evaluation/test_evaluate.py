@@ -50,6 +50,15 @@ def test_a_scripted_drafter_is_measured_exactly(target):
     assert [(speed["batch_size"], speed["prompts"]) for speed in result["speeds"]] == [(1, 2), (2, 3)]
 
 
+def test_few_prompts_do_not_make_an_evaluation_exact(target, monkeypatch):
+    """Its journal has no mark of that, and may hold outputs of the usual kernels."""
+    monkeypatch.setattr("specdec.engine.settings.why_inexact", lambda decoder: None)
+    monkeypatch.setattr("specdec.engine.settings.why_costly", lambda target: None)
+    monkeypatch.setattr("specdec.engine.settings.MOST_CHEAP_EXACT_REQUESTS", len(PROMPTS))
+    assert EngineSettings(max_batch=len(PROMPTS)).is_exact(target)
+    assert scripted_result(target, SamplingParams(11))["exact"] is False
+
+
 def test_the_timed_prompts_are_typical_and_come_from_all_over_the_data():
     random = np.random.default_rng(0)
     lines = random.permutation(80)  # a set is shuffled, and its file is sorted by topic in tens
