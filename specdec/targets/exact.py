@@ -43,7 +43,7 @@ def why_inexact(decoder: Decoder) -> str | None:
 
 def why_costly(target: Target) -> str | None:
     """None for the targets whose exact steps were measured to cost under 5%. What was not measured counts as costly."""
-    config, ops = target.config, target.decoder.ops
+    config = target.config
     if config.is_hybrid or config.shape.experts:
         return "the target is a hybrid or a mixture"
     if target.dtype != torch.bfloat16 or quantized_layers(target.decoder):
@@ -52,9 +52,14 @@ def why_costly(target: Target) -> str | None:
         return f"the target's hidden size is below {LEAST_CHEAP_HIDDEN}"
     if config.shape.head_dim != CHEAP_HEAD_SIZE or any(config.windows):
         return f"the target has sliding windows, or heads of another size than {CHEAP_HEAD_SIZE}"
-    if not has_cuda_products(target.device) or ops.linear is not load_ops("cuda").linear:
+    if not multiplies_in_cuda(target.decoder.ops, target.device):
         return "the products are not those of our CUDA kernel for Hopper"
     return None
+
+
+def multiplies_in_cuda(ops: Ops, device: torch.device) -> bool:
+    """Whether the products run on our kernel for Hopper, which the backends `auto` and `cuda` allow."""
+    return ops.backend != "reference" and has_cuda_products(device) and ops.linear is load_ops("cuda").linear
 
 
 @cache
@@ -64,8 +69,7 @@ def has_cuda_products(device: torch.device) -> bool:
 
 def exact_target(target: Target) -> Target:
     """It shares the weights. The original stays as it is, for drafters and for other engines."""
-    vision = None if target.vision is None else target.vision.exact()
-    return Target(with_ops(target.decoder, exact_ops(target.decoder.ops)), target.frontend, vision)
+    return Target(with_ops(target.decoder, exact_ops(target.decoder.ops)), target.frontend, target.vision)
 
 
 def with_ops(module: Module, ops: Ops) -> Module:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import cast
 
 import torch
@@ -12,15 +13,14 @@ from specdec.cache.pages import CacheLayout, KVCache
 from specdec.layers.linear import Linear
 from specdec.layers.mlp import MLP
 from specdec.layers.shape import LayerShape
-from specdec.ops import nvrtc
 from specdec.ops.batch import Batch
-from specdec.ops.card import card_of
 from specdec.ops.persistent.cuda import PersistentLayers, fitting_variant
 from specdec.ops.persistent.layout import DIM, HEADS, HIDDEN, INTERMEDIATE, KV_HEADS, MOST_TOKENS, LayerWeights, Variant
-from specdec.ops.table import load_ops
 from specdec.targets.decoder import Decoder, DecoderLayer
+from specdec.targets.exact import multiplies_in_cuda
 
 log = logging.getLogger(__name__)
+tell_once = cache(log.info)  # a command makes many engines
 
 SHAPE = LayerShape(HIDDEN, INTERMEDIATE, HEADS, KV_HEADS, DIM, eps=0, qk_norm=False)  # with any eps
 
@@ -43,13 +43,13 @@ def persistent_decoder(
     decoder: Decoder, layout: CacheLayout, feature_layers: Sequence[int]
 ) -> PersistentDecoder | None:
     """None where the kernel does not serve."""
-    if not can_persist(decoder, layout) or not has_cuda_kernels(decoder, layout.device):
+    if not can_persist(decoder, layout) or not multiplies_in_cuda(decoder.ops, layout.device):
         return None
     config = decoder.config
     if (variant := fitting_variant(config.layers, config.shape.eps, layout.device)) is None:
-        log.info("Launching each layer's kernels, since this GPU has too few processors for the persistent one")
+        tell_once("Launching each layer's kernels, since this GPU has too few processors for the persistent one")
         return None
-    log.info("Using the persistent kernel for steps with one request")
+    tell_once("Using the persistent kernel for steps with one request")
     return PersistentDecoder(decoder, variant, feature_layers)
 
 
@@ -65,13 +65,6 @@ def can_persist(decoder: Decoder, layout: CacheLayout) -> bool:
         and layout.dtype == layout.cache_dtype == torch.bfloat16
         and all(type(layer) is Linear for name, layer in decoder.layers.named_modules() if name.endswith("_proj"))
     )
-
-
-def has_cuda_kernels(decoder: Decoder, device: torch.device) -> bool:
-    """Whether the products run on Hopper's, which the backends `auto` and `cuda` allow."""
-    if decoder.ops.backend == "reference" or decoder.ops.linear is not load_ops("cuda").linear:
-        return False
-    return card_of(device).is_hopper and nvrtc.why_unavailable(device) is None
 
 
 def weights_of(layer: DecoderLayer) -> LayerWeights:

@@ -15,7 +15,10 @@ from specdec.targets.frontend import Frontend
 
 
 class VisionTower(nn.Module, ABC):
-    """Called with a list of requests' tiles, it gives each request a row for each image token, for `place`."""
+    """Called with a list of requests' tiles, it gives each request a row for each image token, for `place`.
+
+    On a GPU an image's rows must not depend on the other images, since exact decoding has the same tower.
+    """
 
     def __init__(
         self, frontend: Frontend, tensors: dict[str, Tensor], ops: Ops, device: torch.device, dtype: torch.dtype
@@ -39,10 +42,6 @@ class VisionTower(nn.Module, ABC):
     def place(self, rows: Tensor, places: Tensor, embeddings: Tensor, batch: Batch) -> None:
         """Puts all of a batch's rows [n, H] at `places` [n] among its embeddings [N, H]."""
         embeddings[places] = rows
-
-    def exact(self) -> "VisionTower":
-        """One in which an image's embeddings do not depend on the other images, as is so in all of ours."""
-        return self
 
     def normalize(self, tiles: Tensor) -> Tensor:
         """Tiles travel as bytes, a quarter of the size, and are scaled here as the processor would have."""
