@@ -4,6 +4,7 @@ from random import Random
 from types import SimpleNamespace
 
 import pytest
+import torch
 from tiny import save_drafter, save_target
 from tiny_eagle3 import random_eagle3
 from tiny_hybrid import chat, noise
@@ -11,7 +12,9 @@ from tiny_qwen_vl import save_qwen_vl
 from tiny_vision import save_image_target
 
 from specdec import Drafter, Engine, SamplingParams
+from specdec.drafters.ngram import NgramDrafter
 from specdec.engine.prefill_graphs import PrefillGraphs
+from specdec.engine.recorder import DraftingRecorder, FeatureRecorder
 
 SIZES = {"max_batch": 12, "max_len": 300, "page_size": 32, "prefill_tokens": 200}
 PARAMS = SamplingParams(max_tokens=6, temperature=1.0, seed=1)
@@ -95,6 +98,22 @@ def test_a_users_drafter_sees_no_padding(folder, device):
     plain, padded = (engine._runner.given_drafter for engine in engines)
     assert padded.seen == plain.seen and len(plain.seen) == 2 and engines[1]._prefill_graphs.graphs
     assert padded.features == pytest.approx(plain.features, abs=1e-2)
+
+
+@pytest.mark.parametrize("drafts", [False, True])
+def test_recorded_features_are_the_same_with_padding(folder, device, drafts):
+    recorders, found = [], []
+
+    def new_drafter():
+        recorders.append(FeatureRecorder([1, 0]))
+        return DraftingRecorder(NgramDrafter(4), recorders[-1]) if drafts else recorders[-1]
+
+    prompts = [Random(length).choices(range(64), k=length) for length in (40, 250, 3)]
+    for engine, recorder in zip(plain_and_padded(folder, new_drafter, device), recorders, strict=True):
+        ended = ((index, output) for index, output in engine.stream(prompts, PARAMS) if output.finish_reason)
+        found.append({index: recorder.read(output) for index, output in ended})
+    assert engine._prefill_graphs.graphs and len(found[0]) == len(prompts)
+    torch.testing.assert_close(*found, atol=1e-2, rtol=1e-3)
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "qwen3_vl"])
