@@ -8,9 +8,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
+from specdec.ops import formats
 from specdec.ops.formats import BLOCK, FP8, Activations, InputFormat, Quantized
 from specdec.ops.launch import INTERPRETED
 
+# A kernel can read only such globals.
+FP8_MAX, FP4_MAX, SMALLEST_SCALE = map(tl.constexpr, (formats.FP8_MAX, formats.FP4_MAX, formats.SMALLEST_SCALE))
 FP4_SHRINK = tl.constexpr(128.0)  # `expand_fp4` gives values that are smaller by this
 
 
@@ -60,13 +63,13 @@ def store_output(
         channel = first + tl.arange(0, COUNT)
         tl.store(out + row * WIDTH + channel, values, channel < WIDTH)
     elif fp4_scale is None:
-        scale = tl.maximum(tl.max(tl.abs(wide), 0) * (1 / 448), 1e-20)
+        scale = tl.maximum(tl.max(tl.abs(wide), 0) * (1 / FP8_MAX), SMALLEST_SCALE)
         channel = tl.arange(0, COUNT)
         tl.store(scales + row, scale)
         tl.store(out + row * WIDTH + channel, round_fp8(wide * tl.div_rn(1.0, scale)), channel < WIDTH)
     else:
         blocks, row_scale = tl.reshape(wide, [COUNT // 16, 16]), tl.load(fp4_scale)
-        rounded = round_fp8(tl.minimum(tl.max(tl.abs(blocks), 1) * tl.div_rn(1.0, 6.0 * row_scale), 448.0))
+        rounded = round_fp8(tl.minimum(tl.max(tl.abs(blocks), 1) * tl.div_rn(1.0, FP4_MAX * row_scale), FP8_MAX))
         steps = rounded.to(tl.float32) * row_scale
         blocks *= tl.where(steps > 0, tl.div_rn(1.0, tl.where(steps > 0, steps, 1.0)), 0.0)[:, None]
         even, odd = tl.split(tl.reshape(blocks, [COUNT // 2, 2]))

@@ -4,14 +4,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.ops.formats_kernel import round_fp8
+from specdec.ops.formats_kernel import FP8_MAX, round_fp8
 from specdec.ops.launch import dense_rows, launcher, wait_for_inputs
 
 
 @triton.jit
 def store(pointers: tl.tensor, x: tl.tensor, present: tl.tensor) -> None:
     if pointers.dtype.element_ty == tl.float8e4nv:
-        x = round_fp8(tl.clamp(x.to(tl.float32), -448.0, 448.0, propagate_nan=tl.PropagateNan.ALL))
+        x = round_fp8(tl.clamp(x.to(tl.float32), -FP8_MAX, FP8_MAX, propagate_nan=tl.PropagateNan.ALL))
     tl.store(pointers, x, present)
 
 
