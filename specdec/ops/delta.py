@@ -39,7 +39,7 @@ class DeltaInputs(NamedTuple):
     """One layer's projections of N tokens as they come: the ops apply the norms and gates. Rows may be strided."""
 
     shape: DeltaShape
-    qkv: Tensor  # [N, channels] after the convolution: all of q, then of k, then of v
+    qkv: Tensor  # [N, channels] all of q, then of k, then of v; convolved, unless the op is given a `Convolution`
     a: Tensor  # [N, value heads] in the type of qkv; g = -exp(a_log) * softplus(a + dt_bias)
     b: Tensor  # [N, value heads] in the type of qkv; beta = sigmoid(b)
     a_log: Tensor  # [value heads] in any float type; float32 saves the CUDA kernel a launch

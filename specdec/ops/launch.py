@@ -4,7 +4,8 @@ From Hopper on, a kernel can be put on the GPU while the one before it still run
 hides the gap between two launches, and lets a GEMM fetch its weights ahead. A kernel that is launched `early` must call
 `wait_for_inputs` before it reads or writes anything else, and at least one of its programs must get there.
 
-Only a `Batch` and its page table may be read sooner. So a kernel that writes those lets no other start before it ends.
+Only weights, a `Batch` and its page table may be read sooner. So a kernel that writes any of those lets no other start
+before it ends.
 """
 
 from collections.abc import Callable

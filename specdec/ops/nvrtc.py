@@ -4,7 +4,7 @@ import ctypes
 import hashlib
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
@@ -18,6 +18,14 @@ from specdec.errors import first_line
 log = logging.getLogger(__name__)
 
 OPTIONS: dict[str, Any] = {"std": "c++17", "ftz": True}  # without denormals, exp and rsqrt are one instruction each
+HEADERS = Path(__file__).with_name("headers")
+HOPPER_HEADERS = HEADERS / "ptx.cuh", HEADERS / "lanes.cuh", HEADERS / "hopper.cuh"
+
+
+def assemble(macros: Mapping[str, object], files: Iterable[Path]) -> str:
+    """One text with no includes, so that its hash can name its cubin."""
+    lines = [f"#define {name} {value}" for name, value in macros.items()]
+    return "\n".join(lines + [path.read_text() for path in files])
 
 
 def architecture(device: torch.device) -> str:

@@ -1,6 +1,6 @@
 """The one table of ops. Each has a PyTorch reference, which is also the CPU path, and a Triton kernel.
 
-The backend `cuda` is Triton's table with CUDA kernels for `replay_verify` and, on Hopper, the three linear ops.
+The backend `cuda` is Triton's table with CUDA kernels for the ops in `CUDA_FOLDERS`. The products' are for Hopper.
 """
 
 import logging
@@ -25,6 +25,13 @@ from specdec.ops.tree import Path, Tree
 log = logging.getLogger(__name__)
 
 MODULES = {"reference": "reference", "triton": "kernel", "cuda": "kernel"}
+CUDA_FOLDERS = {  # whose cuda.py has the op
+    "gated_linear": "linear",
+    "linear": "linear",
+    "quantized_linear": "linear",
+    "replay_verify": "replay_verify",
+    "vision_linear": "vision_linear",
+}
 
 
 @dataclass(frozen=True)
@@ -76,12 +83,10 @@ def load_ops(backend: str) -> Ops:
     names = [field.name for field in fields(Ops)[1:]]
     modules = [import_module(f"specdec.ops.{name}.{MODULES[backend]}") for name in names]
     ops = Ops(backend, *(getattr(module, name) for module, name in zip(modules, names, strict=True)))
-    if backend == "cuda":
-        ops = replace(ops, vision_linear=import_module("specdec.ops.vision_linear.cuda").vision_linear)
-        gemms, verify = (import_module(f"specdec.ops.{name}.cuda") for name in ("linear", "replay_verify"))
-        linears = {name: getattr(gemms, name) for name in ("linear", "quantized_linear", "gated_linear")}
-        return replace(ops, replay_verify=verify.replay_verify, **linears)
-    return ops
+    if backend != "cuda":
+        return ops
+    own = {name: getattr(import_module(f"specdec.ops.{folder}.cuda"), name) for name, folder in CUDA_FOLDERS.items()}
+    return replace(ops, **own)
 
 
 def exact_ops(ops: Ops) -> Ops:

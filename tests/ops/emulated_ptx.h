@@ -1,4 +1,4 @@
-// ptx.cuh and CUDA's built-ins on a CPU, after the PTX manual's fragment layouts. Each thread is a coroutine.
+// ReplaySSM's PTX and CUDA's built-ins on a CPU, after the PTX manual's fragment layouts. Each thread is a coroutine.
 // It is as unkind as a GPU may be: a warp runs as far ahead as barriers let it, shared memory starts as NaN,
 // and an asynchronous copy spoils its target at once but arrives only when it is waited for.
 // Every warp-wide instruction also orders memory here, so a missing __syncwarp is left to compute-sanitizer.
@@ -98,6 +98,7 @@ INLINE void store_if(bool wanted, bf16* target, u32 pair) {
     if (wanted) *(u32*)target = pair;
 }
 
+INLINE void launch_next() {}
 INLINE void wait_for_inputs() {}
 
 template <bool TRANSPOSE>

@@ -21,7 +21,7 @@ FLAGS = """-std=c++17 -O1 -shared -fPIC -fno-strict-aliasing -fno-gnu-unique -U_
 
 @cache
 def compiled(variant):
-    source = variant.source(Path(__file__).with_name("emulated_ptx.h")) + ENTRY
+    source = variant.source([Path(__file__).with_name("emulated_ptx.h")]) + ENTRY
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run(["g++", *FLAGS.split(), "-xc++", "-", "-o", f"{folder}/k.so"], input=source.encode(), check=True)
         return ctypes.CDLL(f"{folder}/k.so")

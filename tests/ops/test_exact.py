@@ -143,19 +143,18 @@ def test_a_rows_product_is_the_same_among_any_others(device):
 def test_the_cuda_products_order_follows_from_the_weight():
     draw = random.Random(0)
     for _ in range(300):
-        operands, channels = draw.choice(["bf16", "fp8", "nvfp4"]), 4 * int(70000 ** draw.random())
+        operands, channels = draw.choice(["bf16", "fp8"]), 4 * int(70000 ** draw.random())
         steps, processors = int(400 ** draw.random()), draw.choice([78, 114, 132])
         counts = [1, *(int(40000 ** draw.random()) for _ in range(12))]
         tilings = [choose_tiling(operands, rows, channels, steps, processors, True) for rows in counts]
-        assert len({(tiling.splits, tiling.teams) for tiling in tilings}) == 1
+        assert len({tiling.splits for tiling in tilings}) == 1
         for rows, tiling in zip(counts, tilings):
-            along, across, bands = tiling.grid(rows, channels)
+            along, across, _ = tiling.grid(rows, channels)
             if isinstance(tiling, PersistentTiling):
                 assert 0 < along <= processors
             else:
-                assert along // tiling.splits * bands * tiling.tokens >= rows and across * tiling.channels >= channels
-            assert tiling.steps * tiling.splits >= steps and (tiling.banded or bands == 1)
-            assert tiling.tokens <= 32 if tiling.fp4 else tiling.shared_bytes <= MOST_SHARED_BYTES
+                assert along // tiling.splits * tiling.tokens >= rows and across * tiling.channels >= channels
+            assert tiling.steps * tiling.splits >= steps and tiling.shared_bytes <= MOST_SHARED_BYTES
 
 
 def test_the_cuda_product_of_a_prompt_compiles():

@@ -140,7 +140,7 @@ def test_any_layer_gets_a_tiling_that_the_kernel_can_run():
 
 @pytest.mark.parametrize(
     ("operands", "rows", "channels", "steps"),
-    [("bf16", 1, 2560, 64), ("fp8", 192, 248320, 20), ("fp8", 8192, 18432, 20), ("nvfp4", 32, 248320, 10)],
+    [("bf16", 1, 2560, 64), ("fp8", 192, 248320, 20), ("fp8", 8192, 18432, 20), ("nvfp4", 16, 248320, 10)],
 )
 def test_the_kernel_compiles_for_hopper(operands, rows, channels, steps):
     tiling = choose_tiling(operands, rows, channels, steps, 132, gated=channels == 18432)

@@ -12,7 +12,6 @@ from specdec.ops.formats import Activations, InputFormat, Quantized
 from specdec.ops.linear import kernel as plain
 from specdec.ops.linear.tiling import (
     LINE,
-    MOST_FP4_TOKENS,
     MOST_SHARED_BYTES,
     SMALL_WEIGHT_BYTES,
     PersistentTiling,
@@ -26,8 +25,8 @@ from specdec.ops.silu_mul.kernel import silu_mul
 
 log = logging.getLogger(__name__)
 
-# Beyond these, the other kernels are as fast. An exact or a gated product stays all the same.
-MOST_ROWS = {"bf16": 128, "fp8": 2**20, "nvfp4": MOST_FP4_TOKENS}
+# Beyond these, other kernels are as fast. An exact or a gated product has no such limit.
+MOST_ROWS = {"bf16": 128, "fp8": 2**20, "nvfp4": 16}
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, exact: bool = False) -> Tensor:
@@ -46,7 +45,7 @@ def quantized_linear(
             return multiply("fp8", x.codes, weight.codes, None, x.row_scales, weight.row_scales, bias, exact=exact)
         blocks = weight.block_scales
         if isinstance(x, Tensor) and blocks is not None:
-            if not exact and fits("nvfp4", x, weight.codes, exact) and scales_fit(x, blocks):
+            if not exact and fits("nvfp4", x, weight.codes, any_rows=False) and scales_fit(x, blocks):
                 return multiply("nvfp4", x, weight.codes, blocks, None, weight.row_scales, bias)
             if nvfp4.fits(x, weight) and can_copy(x) and can_copy(weight.codes) and serves(x.device):
                 return nvfp4.multiply(x, weight, bias, exact=exact)
@@ -66,7 +65,7 @@ def gated_linear(
         assert isinstance(x, Tensor)
         # Here a small model's whole step measured 10% faster with two.
         slower = not exact and 32 < len(x) <= 64 and weight.nbytes <= SMALL_WEIGHT_BYTES
-        if halves_fit and not slower and fits_bf16(x, weight, exact=True):
+        if halves_fit and not slower and fits_bf16(x, weight, any_rows=True):
             return quantize(gate("bf16", x, weight), into)
         return silu_mul(linear(x, weight, bias, exact), into)
     if (
@@ -74,19 +73,19 @@ def gated_linear(
         and (x.format, x.dtype) == ("fp8", torch.bfloat16)
         and weight.tile_scales is None
         and halves_fit
-        and fits("fp8", x.codes, weight.codes, exact=True)
+        and fits("fp8", x.codes, weight.codes, any_rows=True)
     ):
         return quantize(gate("fp8", x.codes, weight.codes, None, x.row_scales, weight.row_scales), into)
     return silu_mul(quantized_linear(x, weight, bias, exact=exact), into)
 
 
-def fits_bf16(x: Tensor, weight: Tensor, exact: bool) -> bool:
+def fits_bf16(x: Tensor, weight: Tensor, any_rows: bool) -> bool:
     decoding = x.ndim == 2 and weight.dtype == torch.bfloat16 and not torch.is_grad_enabled()
-    return decoding and fits("bf16", x, weight, exact)
+    return decoding and fits("bf16", x, weight, any_rows)
 
 
-def fits(operands: str, x: Tensor, weight: Tensor, exact: bool) -> bool:
-    sized = len(x) > 0 and (exact or len(x) <= MOST_ROWS[operands]) and len(weight) % 4 == 0
+def fits(operands: str, x: Tensor, weight: Tensor, any_rows: bool) -> bool:
+    sized = len(x) > 0 and (any_rows or len(x) <= MOST_ROWS[operands]) and len(weight) % 4 == 0
     alike = operands != "bf16" or (x.dtype, x.shape[1]) == (weight.dtype, weight.shape[1])
     return sized and alike and can_copy(x) and can_copy(weight) and serves(x.device)
 
@@ -106,10 +105,10 @@ def can_copy(matrix: Tensor) -> bool:
 @cache
 def serves(device: torch.device) -> bool:
     if device.type != "cuda" or not card_of(device).is_hopper:
-        log.info("Multiplying with cuBLAS and Triton, since the CUDA kernel is for Hopper")
+        log.info("Multiplying with cuBLAS and Triton, since the CUDA kernels are for Hopper")
         return False
     if reason := nvrtc.why_unavailable(device):
-        log.warning("Multiplying with cuBLAS and Triton, and not the faster CUDA kernel, since %s", reason)
+        log.warning("Multiplying with cuBLAS and Triton, and not the faster CUDA kernels, since %s", reason)
     return reason is None
 
 
@@ -128,10 +127,7 @@ def multiply(
     """The weight, its scales and the bias are read early, so no kernel of ours may have just written them."""
     rows, channels, steps = len(x), len(weight), -(-weight.shape[1] * weight.itemsize // LINE)
     tiling = tiling or choose_tiling(operands, rows, channels, steps, card_of(x.device).processors, exact, gated)
-    boxes = [
-        nvrtc.tensor_map(x, tiling.tokens),
-        nvrtc.tensor_map(weight, tiling.box_rows),
-    ]
+    boxes = [nvrtc.tensor_map(x, tiling.tokens), nvrtc.tensor_map(weight, tiling.box_rows)]
     outputs = channels // 2 if tiling.gated else channels
     out = x.new_empty(rows, outputs, dtype=torch.bfloat16)
     if isinstance(tiling, PersistentTiling):

@@ -24,7 +24,6 @@ struct Tile {
 
     INLINE Tile(int all_steps) {
         split = blockIdx.x % SPLITS, token = blockIdx.x / SPLITS * TOKENS, channel = blockIdx.y * OUTPUTS;
-        if (BANDED) token += blockIdx.z * (gridDim.x / SPLITS) * TOKENS;
         first_step = split * all_steps / SPLITS, steps = (split + 1) * all_steps / SPLITS - first_step;
     }
 };

@@ -1,4 +1,9 @@
-// What persistent.cu needs of Hopper beside hopper.cuh.
+// What only persistent.cu needs of the GPU.
+
+INLINE void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" :: "l"(global)); }
+
+// Before the copy engine reads what this thread wrote to shared memory.
+INLINE void publish_to_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // To the same place in both blocks of a cluster, each of which counts the bytes at its own barrier.
 INLINE void copy_box_to_pair(void* target, const TensorMap& map, int byte, int row, Barrier& landed, u64 policy) {
@@ -6,11 +11,6 @@ INLINE void copy_box_to_pair(void* target, const TensorMap& map, int byte, int r
                  ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], 3, %5;"
                  :: "r"(address(target)), "l"(&map), "r"(byte), "r"(row), "r"(address(&landed)), "l"(policy)
                  : "memory");
-}
-
-INLINE void arrive_in(u32 rank, Barrier& barrier) {
-    asm volatile("{ .reg .b32 mapped; mapa.shared::cluster.u32 mapped, %0, %1;"
-                 " mbarrier.arrive.shared::cluster.b64 _, [mapped]; }" :: "r"(address(&barrier)), "r"(rank) : "memory");
 }
 
 // True in one lane of the warp, always the same.
@@ -37,8 +37,3 @@ INLINE void send_box(const TensorMap& map, int byte, int row, const void* shared
 INLINE void end_rows() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 INLINE void wait_for_rows_to_leave() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 INLINE void wait_for_rows_to_land() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
-
-template <int COUNT>
-INLINE void lower_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT)); }
-template <int COUNT>
-INLINE void raise_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT)); }

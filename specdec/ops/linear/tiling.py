@@ -5,15 +5,23 @@ from functools import cache
 from pathlib import Path
 from typing import ClassVar
 
+from specdec.ops.nvrtc import HEADERS, HOPPER_HEADERS, assemble
+
 FOLDER = Path(__file__).parent
 LINE = 128  # bytes of each weight row that a stage holds
 MOST_SHARED_BYTES = 227 * 1024
 SMALL_WEIGHT_BYTES = 2**22
-MOST_FP4_TOKENS = 16  # beyond them, the kernel in quantized_linear is faster
-BAND_ROWS = 2048
 MOST_TOKENS = 192  # of a block
 PERSISTENT_TILES = ((128, 256), (128, 192), (128, 160), (128, 144), (128, 128), (128, 96), (64, 160), (64, 96))
 INSTRUCTIONS = {"bf16": ("k16.f32.bf16.bf16", ", 0, 0"), "fp8": ("k32.f32.e4m3.e4m3", "")}
+
+
+def instruction(operands: str, channels: int) -> str:
+    """A wgmma names each of a thread's sums, so every width has a text of its own."""
+    (kind, layouts), count = INSTRUCTIONS[operands], channels // 2
+    places, sums = ", ".join(f"%{i}" for i in range(count)), ", ".join(f'"+f"(sums[{i}])' for i in range(count))
+    text = f"wgmma.mma_async.sync.aligned.m64n{channels}{kind} {{{places}}}, %{count}, %{count + 1}, 1, 1, 1"
+    return f'asm volatile("{text}{layouts};" : {sums} : "l"(a), "l"(b))'
 
 
 @dataclass(frozen=True)
@@ -28,7 +36,6 @@ class Tiling:
     room: int = 208  # KiB of shared memory
     groups: int = 1  # with nvfp4, a team has four warps for each even share of the channels
     teams: int = 1
-    banded: bool = False  # whether a band of rows meets all channels before the next, and so stays in the L2 cache
     gated: bool = False  # whether the result is SiLU of the first half of the channels, times the second
 
     files: ClassVar[tuple[str, ...]] = ("kernel.cu",)
@@ -76,13 +83,12 @@ class Tiling:
         return max(reach, max(self.stages * self.stage_bytes, parts) + rest)
 
     def grid(self, rows: int, outputs: int) -> tuple[int, int, int]:
-        bands = -(-rows // BAND_ROWS) if self.banded else 1
-        return self.splits * -(-rows // (self.tokens * bands)), -(-outputs // self.outputs), bands
+        return self.splits * -(-rows // self.tokens), -(-outputs // self.outputs), 1
 
     def source(self) -> str:
-        lines = [f"#define {name} {value}" for name, value in self.definitions().items()]
-        files = "hopper.cuh", "products.cuh", *self.files
-        return "\n".join(lines + [(FOLDER / name).read_text() for name in files])
+        sums = [HEADERS / "nvfp4.cuh", FOLDER / "nvfp4_sums.cuh"] if self.fp4 else [FOLDER / "sums.cuh"]
+        own = [FOLDER / name for name in self.files]
+        return assemble(self.definitions(), [*HOPPER_HEADERS, FOLDER / "products.cuh", *sums, *own])
 
     def definitions(self) -> dict[str, object]:
         return {
@@ -93,7 +99,6 @@ class Tiling:
             "TOKENS": self.tokens,
             "CHANNELS": self.channels,
             "SPLITS": self.splits,
-            "BANDED": int(self.banded),
             "WARPS": self.warps,
             "TEAMS": self.teams,
             "STEPS": self.steps if self.fp4 else 1,
@@ -101,15 +106,8 @@ class Tiling:
             "STAGES": self.stages,
             "SHARED_BYTES": self.shared_bytes,
             "CLUSTERED": f"__cluster_dims__({self.splits}, 1, 1)" if self.splits > 1 else "",
-            "WGMMA(sums, a, b)": "" if self.fp4 else self.instruction(),
+            "WGMMA(sums, a, b)": "" if self.fp4 else instruction(self.operands, self.channels),
         }
-
-    def instruction(self) -> str:
-        """It names each of a thread's sums, so every width has a text of its own."""
-        (kind, layouts), count = INSTRUCTIONS[self.operands], self.channels // 2
-        places, sums = ", ".join(f"%{i}" for i in range(count)), ", ".join(f'"+f"(sums[{i}])' for i in range(count))
-        text = f"wgmma.mma_async.sync.aligned.m64n{self.channels}{kind} {{{places}}}, %{count}, %{count + 1}, 1, 1, 1"
-        return f'asm volatile("{text}{layouts};" : {sums} : "l"(a), "l"(b))'
 
 
 @dataclass(frozen=True)
@@ -163,7 +161,7 @@ def choose_tiling(
 ) -> Tiling:
     """`steps` counts the lines in a row of weights.
 
-    Only the splits and the teams order a sum, and with `exact` they follow from the weight alone.
+    Only the splits order a sum, and with `exact` they follow from the weight alone. NVFP4 is never exact here.
     """
     splits, fp4 = 1, operands == "nvfp4"
     if channels <= 32 * processors and steps >= 16:  # without splits, tiles would be too narrow
@@ -199,7 +197,6 @@ def choose_clusters(
 ) -> Tiling:
     """Even shares for all the processors, in as few rounds as can be. Rows are rounded up, to save compilations."""
     fp4 = operands == "nvfp4"
-    banded, rows = fp4 and rows > 512, min(rows, MOST_FP4_TOKENS) if fp4 else rows
     token_tiles = 1 if rows <= MOST_TOKENS else -(-rows // 128)
     tokens = 128 if token_tiles > 1 else next(size for size in (8, 16, 32, 64, 128, 192) if size >= rows)
     widest, unit = 96 if fp4 else 256 if tokens <= 128 else 160, 16 if fp4 or gated else 8
@@ -211,7 +208,7 @@ def choose_clusters(
     # Expanding NVFP4 is bound by arithmetic, and wants more than four warps, but few enough for two blocks to fit.
     teams = 2 if fp4 and splits * rounds > 1 else 1
     groups = max(count for count in (1, 2, 3) if width // 16 % count == 0) if fp4 and teams == 1 else 1
-    return Tiling(operands, tokens, width, -(-steps // splits), splits, room, groups, teams, banded, gated)
+    return Tiling(operands, tokens, width, -(-steps // splits), splits, room, groups, teams, gated)
 
 
 def choose_persistent(

@@ -140,7 +140,7 @@ INLINE void run_attention(const Pass& pass, Shared& shared) {
     constexpr int STORES_FEATURES = 1, POSTS_RESIDUAL = 2;  // clusters that write no keys
     Weights<3, DIM / 8> weights;
     weights.load(pass.attention_weights, blockIdx.x);
-    wait_for_inputs();
+    launch_next(), wait_for_inputs();
     const History history(pass);
     history.fetch_ahead(pass, shared, 0);
     u32 phase = 0;

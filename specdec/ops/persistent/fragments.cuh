@@ -7,16 +7,12 @@ constexpr u32 ALL_LANES = 0xffffffff;
 
 INLINE int cluster() { return blockIdx.x / RANKS; }
 INLINE int rank() { return blockIdx.x % RANKS; }
-INLINE int warp() { return threadIdx.x / 32; }
-INLINE int lane() { return threadIdx.x % 32; }
-INLINE int row() { return lane() / 4; }
-INLINE int pair() { return lane() % 4; }
+INLINE int row() { return group(); }
+INLINE int pair() { return place(); }
 
 using Fragment = uint2[32];
 using ByToken = float2[8];
 
-INLINE float first_of(u32 two) { return __uint_as_float(two << 16); }
-INLINE float second_of(u32 two) { return __uint_as_float(two & 0xffff0000); }
 INLINE float4 widen(uint2 x) { return {first_of(x.x), second_of(x.x), first_of(x.y), second_of(x.y)}; }
 INLINE uint2 narrow(float4 x) { return {pack(x.x, x.y), pack(x.z, x.w)}; }
 INLINE uint2 bits(float2 x) { return {__float_as_uint(x.x), __float_as_uint(x.y)}; }

@@ -28,8 +28,8 @@ extern "C" __global__ void __cluster_dims__(RANKS, 1, 1) __launch_bounds__(THREA
                        page_shift, cache_cells, feature_count};
     Shared& shared = *(Shared*)shared_memory;
     if (threadIdx.x == 0) {
-        shared.projected.start(), shared.activated.start(), shared.attended.start();
-        shared.merged.start(), shared.finished.start();
+        shared.projected.start(1), shared.activated.start(1), shared.attended.start(1);
+        shared.merged.start(1), shared.finished.start(1);
     }
     // A tile fills half of this, and the rest must not be NaN.
     for (u32 i = threadIdx.x; i < sizeof(KeyBlock) / 4; i += THREADS) ((u32*)&shared.window)[i] = 0;

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from specdec.ops.nvrtc import HOPPER_HEADERS
+
 FOLDER = Path(__file__).parent
 FILES = "fragments.cuh", "state.cuh", "mail.cuh", "products.cuh", "mlp.cuh", "softmax.cuh", "attention.cuh", "kernel.cu"
 
@@ -35,12 +37,13 @@ class Variant:
     def clusters(self) -> int:
         return HEADS + self.groups
 
-    def source(self, ptx: Path = FOLDER / "ptx.cuh") -> str:
+    def source(self) -> str:
         sizes = {"HEADS": HEADS, "KV_HEADS": KV_HEADS, "DIM": DIM, "HIDDEN": HIDDEN, "RANKS": RANKS, "WARPS": WARPS}
         sizes |= {"LAYERS": self.layers, "GROUPS": self.groups, "INNER": self.inner, "SHARED_BYTES": SHARED_BYTES}
         lines = [f"constexpr int {name} = {value};" for name, value in sizes.items()]
         lines.append(f"constexpr float EPS = {self.eps};")
-        return "\n".join(lines + [path.read_text() for path in (ptx, *(FOLDER / name for name in FILES))])
+        files = *HOPPER_HEADERS, FOLDER / "ptx.cuh", *(FOLDER / name for name in FILES)
+        return "\n".join(lines + [path.read_text() for path in files])
 
 
 class LayerWeights(NamedTuple):

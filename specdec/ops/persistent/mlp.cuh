@@ -20,7 +20,7 @@ INLINE void run_mlp(const Pass& pass, Shared& shared) {
     const int group = cluster() - HEADS, block = group * RANKS + rank();
     Weights<2 * INNER, RANKS * INNER> weights;
     weights.load(pass.mlp_weights, block);
-    wait_for_inputs();
+    launch_next(), wait_for_inputs();
     u32 phase = 0;
 #pragma unroll 1
     for (int layer = 0; layer < LAYERS; layer++) {

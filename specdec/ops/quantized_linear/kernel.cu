@@ -5,6 +5,8 @@
 // ring of its own. Weights depend on no kernel, so their ring fills while the kernel before still runs.
 // The SPLITS blocks of a cluster divide the depth, and add up their sums in a fixed order.
 
+extern __shared__ __align__(1024) char shared_memory[];
+
 constexpr int WARPS = CHANNELS / 16, THREADS = 32 * WARPS;  // that multiply
 constexpr int OCTETS = TOKENS / 8;  // a thread has four sums in each: two tokens by two channels
 
@@ -246,14 +248,14 @@ extern "C" __global__ void CLUSTERED __launch_bounds__(ALL_THREADS, BLOCKS_PER_S
     __syncthreads();
 
     if (warp >= WARPS) {
-        if constexpr (REGISTERS > 0) asm volatile("setmaxnreg.dec.sync.aligned.u32 32;");
+        if constexpr (REGISTERS > 0) lower_registers<32>();
         if (threadIdx.x == THREADS) fetch_codes(shared, tile, codes);
         if (threadIdx.x == THREADS + 32) fetch_x(shared, tile, x);
         __syncwarp();
         if (SPLITS > 1) arrive_in_cluster<false>(), wait_for_cluster();
         return;
     }
-    if constexpr (REGISTERS > 0) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(REGISTERS));
+    if constexpr (REGISTERS > 0) raise_registers<REGISTERS>();
     Scales scales(block_scales, tile, channels, lines);
     const Output output(tile, channel_scales, bias, out, rows, channels);
     wait_for_inputs();

@@ -5,8 +5,10 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
+from specdec.ops.nvrtc import HEADERS, HOPPER_HEADERS, assemble
+
 FOLDER = Path(__file__).parent
-SOURCES = FOLDER.parent / "linear" / "hopper.cuh", FOLDER / "nvfp4.cuh", FOLDER / "kernel.cu"
+SOURCES = *HOPPER_HEADERS, HEADERS / "nvfp4.cuh", FOLDER / "expand.cuh", FOLDER / "kernel.cu"
 LINE = 64  # values of the depth
 ROW_BYTES = 128  # of a stage
 FEW_TOKENS = 32
@@ -101,8 +103,7 @@ class Tiling:
             "CLUSTERED": f"__cluster_dims__({self.splits}, 1, 1)" if self.splits > 1 else "",
             "WGMMA(sums, a, b)": self.instruction(),
         }
-        lines = [f"#define {name} {value}" for name, value in definitions.items()]
-        return "\n".join(lines + [path.read_text() for path in SOURCES])
+        return assemble(definitions, SOURCES)
 
     def instruction(self) -> str:
         """It names each of a thread's sums, so every width has a text of its own."""

@@ -1,6 +1,7 @@
 """Builds and launches kernel.cu."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -18,6 +19,8 @@ from specdec.ops.replay_verify import kernel
 log = logging.getLogger(__name__)
 
 FOLDER = Path(__file__).parent
+PRIMITIVES = nvrtc.HEADERS / "ptx.cuh", FOLDER / "ptx.cuh"
+FILES = nvrtc.HEADERS / "lanes.cuh", *(FOLDER / name for name in ("tiles.cuh", "state.cuh", "lines.cuh", "kernel.cu"))
 MOST_SHARED_BYTES = 99 * 1024  # that every GPU from sm_80 on gives a block
 SLAB_BYTES = 16 * 32 * 4
 EARLY_STAGES = 2  # the slabs that are requested before the ring
@@ -62,7 +65,7 @@ class Variant:
     def grid(self, rows: int) -> tuple[int, int, int]:
         return self.shape.value_dim // (32 * self.warps), self.shape.value_heads, rows
 
-    def source(self, primitives: Path = FOLDER / "ptx.cuh") -> str:
+    def source(self, primitives: Sequence[Path] = PRIMITIVES) -> str:
         shape = self.shape
         sizes = {
             "KEY_HEADS": shape.key_heads,
@@ -83,9 +86,7 @@ class Variant:
         }
         lines = [f"constexpr int {name} = {int(value)};" for name, value in sizes.items()]
         lines.append(f"constexpr float NORM_EPS = {NORM_EPS}, Q_SCALE = {shape.key_dim**-0.5};")
-        return "\n".join(
-            lines + [path.read_text() for path in (primitives, FOLDER / "tiles.cuh", FOLDER / "kernel.cu")]
-        )
+        return "\n".join(lines + [path.read_text() for path in (*primitives, *FILES)])
 
 
 def why_unsupported(shape: DeltaShape, dtype: torch.dtype) -> str | None:

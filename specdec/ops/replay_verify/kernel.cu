@@ -9,46 +9,11 @@
 // with r = 1 / |k|, and u standing for the ring's update r u,
 //     u_t + beta r^2 sum over s before t of exp(c_t - c_s) (k_t . k_s) u_s = beta r v_t - beta r^2 exp(c_t) S'k_t
 
-static_assert(WARPS >= 2, "one warp relates the keys, and another the queries");
-constexpr int T = 16 * TILES;  // the window, padded
-constexpr int CAPACITY = FLUSH_AFTER + (RING - FLUSH_AFTER) / 2;  // of committed entries
-constexpr int RING_TILES = (CAPACITY + 15) / 16;
-constexpr int SLABS = K / 16;
-constexpr int THREADS = 32 * WARPS, COLUMNS = 32 * WARPS;
-constexpr int GROUP = HEADS / KEY_HEADS;
-
-constexpr int CHANNELS = 2 * KEY_HEADS * K + HEADS * V;
-constexpr int REACH = TAPS - 1, HISTORY = REACH + (RING - FLUSH_AFTER) / 2;  // of the convolution, in tokens
-constexpr int Q_AT = 0, K_AT = K, V_AT = 2 * K, LINE = V_AT + COLUMNS;  // a block's channels of a token, side by side
-
-using Line = bf16[LINE + 8];  // padded, as are the next two, to spread a column over the banks
-using KeyRow = bf16[K + 8];
-using WindowMatrix = float[T][T + 4];
-using Slab = float4[16][8];
-
-// Each warp's STAGES slabs come after it.
-struct alignas(128) Shared {
-    Line lines[REACH + T];  // the tokens before the window, then its own
-    KeyRow ring_keys[16 * RING_TILES];
-    u32 taps[LINE / 2][TAPS];  // of two channels, one after the other
-    WindowMatrix inverse, scores;
-    float ring_totals[16 * RING_TILES], v_scale[T], k_scale[T], q_scale[T];
-    u32 a[T], b[T], masks[T];  // a and b come with a neighbour, since a copy is of 4 bytes at least
-    float a_log, dt_bias;
-};
-static_assert(sizeof(Shared) + WARPS * STAGES * sizeof(Slab) == SHARED_BYTES);
-static_assert(EARLY_STAGES <= STAGES && STAGES <= SLABS);
-
 // Lane t holds token t of the window. Past its end, q, k and v are finite, and the gates those of the last token.
 struct Token {
     u32 mask;  // bit s is set where s is t or comes before it
     float beta, total;  // c_t, the sum of g over the mask
 };
-
-template <int SIZE = RING>
-INLINE u32 wrap(u32 entry) { return min(entry, entry - SIZE); }
-
-INLINE float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
 
 // Swizzled, so that neither whole rows nor tiles meet a bank twice.
 INLINE float4& slab_cell(Slab& slab, int row, int column) { return slab[row][column ^ (row & 6)]; }
@@ -81,60 +46,6 @@ INLINE void for_each_piece(int rows, Visit visit) {
 #pragma unroll 1
     for (u32 piece = threadIdx.x; piece < rows * (LENGTH / 8u); piece += THREADS)
         visit(piece / (LENGTH / 8), piece % (LENGTH / 8) * 8);
-}
-
-// Shares out lines, so that a thread has the same 16 bytes in each of its own.
-constexpr int PIECES = LINE / 8, LINES_AT_ONCE = THREADS / PIECES;
-
-template <int LINES, typename Visit>
-INLINE void for_own_lines(Visit visit) {
-    if (threadIdx.x >= LINES_AT_ONCE * PIECES) return;
-#pragma unroll
-    for (int first = 0; first < LINES; first += LINES_AT_ONCE) {
-        const int line = first + threadIdx.x / PIECES;
-        if (LINES % LINES_AT_ONCE == 0 || line < LINES) visit(line);
-    }
-}
-
-// From a place in the block's line to one in qkv.
-INLINE int channel_of(int at) {
-    const int part = blockIdx.x, head = blockIdx.y, key_head = head / GROUP;
-    if (at >= V_AT) return 2 * KEY_HEADS * K + head * V + part * COLUMNS + at - V_AT;
-    return at >= K_AT ? (KEY_HEADS + key_head) * K + at - K_AT : key_head * K + at;
-}
-
-// A thread convolves two channels in place, and adds their first `kept` inputs to the slot's history. Those never
-// take the place of the REACH entries before `start`, which other blocks may still have to read.
-INLINE void convolve(Shared& shared, int pair, int width, bf16* history, u32 start, int kept) {
-    const auto cell = [&](int t) -> u32& { return *(u32*)&shared.lines[REACH + t][2 * pair]; };
-    history += channel_of(2 * pair);
-    float weights[2 * TAPS];
-#pragma unroll
-    for (int i = 0; i < TAPS; i++)
-        weights[2 * i] = first_of(shared.taps[pair][i]), weights[2 * i + 1] = second_of(shared.taps[pair][i]);
-
-    u32 results[T];
-#pragma unroll
-    for (int t = 0; t < T; t++) {
-        u32 inputs[TAPS], path = TREE ? shared.masks[min(t, width - 1)] : 0;
-        int source = t;
-#pragma unroll
-        for (int tap = REACH; tap >= 0; tap--) {  // from a node to its parent; before the anchor come -1, -2 and so on
-            inputs[tap] = cell(source);
-            path &= (1u << max(source, 0)) - 1;
-            source = path ? 31 - __clz(path) : source - 1;
-        }
-        float x = 0, y = 0;
-#pragma unroll
-        for (int tap = 0; tap < TAPS; tap++)
-            x += weights[tap] * first_of(inputs[tap]), y += weights[TAPS + tap] * second_of(inputs[tap]);
-        results[t] = pack(x * sigmoid(x), y * sigmoid(y));
-    }
-#pragma unroll
-    for (int t = 0; t < T; t++) {
-        store_if(t < kept, history + wrap<HISTORY>(start % HISTORY + t) * CHANNELS, cell(t));
-        cell(t) = results[t];
-    }
 }
 
 INLINE const void* word_of(const bf16* value) { return (const void*)((u64)value & ~3ull); }
@@ -251,7 +162,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) replay_veri
     const int piece = threadIdx.x % PIECES * 8, channel = channel_of(piece);
     const bool writes_keys = part == 0 && head % GROUP == 0;  // of the blocks that share them
     Slab* const stages = (Slab*)(&shared + 1) + warp * STAGES;
-    wait_for_inputs();
+    launch_next(), wait_for_inputs();
 
     // Every load is started before any is used; first those that need no slot. The longer loops stay rolled, for within
     // straight code the assembler reorders loads, and stalls on one before it has started the next.

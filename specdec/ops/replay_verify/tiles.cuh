@@ -1,12 +1,4 @@
 // Products of a small matrix and a tile on the tensor cores, with about 16 bits of each float32 taking part.
-// In mma's layouts a lane is in one of 8 groups, at one of 4 places.
-
-INLINE int lane() { return threadIdx.x % 32; }
-INLINE int group() { return lane() / 4; }
-INLINE int place() { return lane() % 4; }
-
-INLINE float first_of(u32 pair) { return __uint_as_float(pair << 16); }
-INLINE float second_of(u32 pair) { return __uint_as_float(pair & 0xffff0000u); }
 
 template <typename Value>
 INLINE Value from_lane(Value value, int source) { return __shfl_sync(0xffffffffu, value, source); }

@@ -9,7 +9,7 @@ from torch import Tensor
 from specdec.ops import nvrtc
 from specdec.ops.card import card_of
 from specdec.ops.linear.cuda import can_copy, serves
-from specdec.ops.linear.tiling import FOLDER, LINE, MOST_SHARED_BYTES, Tiling
+from specdec.ops.linear.tiling import LINE, MOST_SHARED_BYTES, instruction
 from specdec.ops.vision_linear import kernel
 
 ROWS = 128  # of a tile
@@ -54,10 +54,9 @@ def source(width: int, gelu: bool, adds: bool) -> str:
         "ADDS": int(adds),
         "STAGES": (MOST_SHARED_BYTES // LINE - 8 * 17) // (ROWS + width),  # beside the results and the barriers
         "SHARED_BYTES": MOST_SHARED_BYTES,
-        "WGMMA(sums, a, b)": Tiling("bf16", ROWS, width, steps=1).instruction(),
+        "WGMMA(sums, a, b)": instruction("bf16", width),
     }
-    lines = [f"#define {name} {value}" for name, value in definitions.items()]
-    return "\n".join([*lines, (FOLDER / "hopper.cuh").read_text(), Path(__file__).with_name("kernel.cu").read_text()])
+    return nvrtc.assemble(definitions, [*nvrtc.HOPPER_HEADERS, Path(__file__).with_name("kernel.cu")])
 
 
 @cache

@@ -5,7 +5,7 @@
 // the other applies GELU and stores. The blocks of a cluster have the same channels, and each fetches a share of the
 // weights for all.
 
-namespace vision {
+extern __shared__ __align__(1024) char shared_memory[];
 
 using Line = u8[128];
 struct Stage { Line x[ROWS], weights[CHANNELS]; };
@@ -18,7 +18,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-INLINE int lane() { return threadIdx.x % 32; }
 INLINE int rank() { return blockIdx.x % CLUSTER; }
 
 // A block's nth. Neighbouring clusters have the same rows, which so come from memory only once.
@@ -42,10 +41,7 @@ INLINE void copy_box_to_cluster(void* target, const TensorMap& map, int byte, in
 
 // Every block of the cluster writes to a stage, so each must hear that this warp has read it.
 INLINE void release(Barrier& empty) {
-    if (lane() < CLUSTER)
-        asm volatile("{ .reg .b32 mapped; mapa.shared::cluster.u32 mapped, %0, %1;"
-                     " mbarrier.arrive.shared::cluster.b64 _, [mapped]; }"
-                     :: "r"(address(&empty)), "r"(lane()) : "memory");
+    if (lane() < CLUSTER) arrive_in(lane(), empty);
 }
 
 INLINE void wait_for_turn(int team) { asm volatile("bar.sync %0, 256;" :: "r"(1 + team) : "memory"); }
@@ -153,13 +149,13 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(384
 
     const int team = __shfl_sync(0xffffffffu, threadIdx.x / 128, 0);
     if (team == 2) {  // it only fetches, and gives its registers to the others
-        asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+        lower_registers<40>();
         if (threadIdx.x == 256)
             for (int n = 0; Tile(n, rows, channels).exists; n++)
                 fetch(shared, Tile(n, rows, channels), x, weight, n * steps, steps);
         __syncwarp();
     } else {
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+        raise_registers<232>();
         for (int n = team; Tile(n, rows, channels).exists; n += 2) {
             Sums sums = {};
             if (n > 0) wait_for_turn(team);  // or it could mistake an earlier phase of a stage for its own
@@ -172,5 +168,3 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(384
     }
     arrive_in_cluster<false>(), wait_for_cluster();  // the others may still release stages here
 }
-
-}  // namespace vision

@@ -1,30 +1,20 @@
 // Hopper's copy engine, barriers, clusters and tensor cores.
 
-using u8 = unsigned char;
-using u32 = unsigned int;
-using u64 = unsigned long long;
-using i64 = long long;
-using bf16 = unsigned short;
-
-#define INLINE __device__ __forceinline__
-
-extern __shared__ __align__(1024) char shared_memory[];
-
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
-INLINE u32 address(const void* shared) { return (u32)__cvta_generic_to_shared(shared); }
-
-INLINE float4 load_from(u32 rank, const float* shared) {
+// The same place in another block of the cluster.
+INLINE u32 address_in(int rank, const void* shared) {
     u32 mapped;
-    float4 x;
     asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address(shared)), "r"(rank));
-    asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-                 : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w) : "r"(mapped) : "memory");
-    return x;
+    return mapped;
 }
 
-INLINE void wait_for_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-INLINE void launch_next() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+INLINE float4 load_from(u32 rank, const float* shared) {
+    float4 x;
+    asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w) : "r"(address_in(rank, shared)) : "memory");
+    return x;
+}
 
 // Only a barrier that PUBLISHES makes this thread's writes visible, at the cost of waiting for them.
 template <bool PUBLISHES>
@@ -47,11 +37,22 @@ struct Barrier {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                      :: "r"(address(this)), "r"(bytes) : "memory");
     }
+    INLINE bool has_ended(u32 phase) {
+        u32 ended;
+        asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                     : "=r"(ended) : "r"(address(this)), "r"(phase & 1) : "memory");
+        return ended;
+    }
     INLINE void wait(u32 phase) {
         asm volatile("{ .reg .pred over; again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;"
                      " @!over bra again; }" :: "r"(address(this)), "r"(phase & 1) : "memory");
     }
 };
+
+INLINE void arrive_in(u32 rank, Barrier& barrier) {
+    asm volatile("{ .reg .b32 mapped; mapa.shared::cluster.u32 mapped, %0, %1;"
+                 " mbarrier.arrive.shared::cluster.b64 _, [mapped]; }" :: "r"(address(&barrier)), "r"(rank) : "memory");
+}
 
 INLINE void publish_barriers() {
     asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
@@ -69,11 +70,6 @@ INLINE void copy_box(void* target, const TensorMap& map, int byte, int row, Barr
                  : "memory");
 }
 
-INLINE void copy_16_bytes(void* target, const void* source) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(address(target)), "l"(source) : "memory");
-}
-INLINE void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
 // How wgmma finds rows of 128 bytes, in which the copy engine has put piece p of row r at 16 * (p ^ r % 8).
 INLINE u64 describe(const void* rows) { return (address(rows) & 0x3FFFF) >> 4 | (1024ull >> 4) << 32 | 1ull << 62; }
 
@@ -89,25 +85,15 @@ INLINE void pin(float (&sums)[COUNT]) {
     for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i]) :: "memory");
 }
 
-// c [16, 8] += a [16, 16] b [16, 8]
-INLINE void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
-        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
-}
+// For each thread of a whole warpgroup, which gives them up or takes what others have.
+template <int COUNT>
+INLINE void lower_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT)); }
+template <int COUNT>
+INLINE void raise_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT)); }
 
-// The rest work on pairs of BF16, of which the first is the low half.
-INLINE float first_of(u32 pair) { return __uint_as_float(pair << 16); }
-INLINE float second_of(u32 pair) { return __uint_as_float(pair & 0xffff0000u); }
-
+// Of two pairs of BF16.
 INLINE u32 times(u32 a, u32 b) {
     u32 product;
     asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
     return product;
-}
-
-INLINE u32 pack(float first, float second) {
-    u32 pair;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
-    return pair;
 }

@@ -1,12 +1,4 @@
-// NVFP4 weights to BF16, in the layout of wgmma's left operand.
-//
-// Bits that are moved to the bottom of BF16's exponent make a tiny multiple of their value, subnormals included:
-// a code over 2^126, or a scale over 2^120. Their product is exact, and short of the weight by GAIN.
-
-constexpr float GAIN = 128;
-
-// In the tensor cores' layouts, a group of four lanes shares its rows, and each has a place in it.
-INLINE int place() { return threadIdx.x % 4; }
+// NVFP4 weights to BF16, in the layout of wgmma's left operand. headers/nvfp4.cuh has the method.
 
 // Unlike __byte_perm, it fills a byte with the source's sign if the selector's nibble has its top bit.
 INLINE u32 permute(u32 low, u32 high, u32 selector) {
@@ -24,8 +16,7 @@ INLINE u32 both_halves(u32 pair, int half) {
 
 // Scales 2 * pair and 2 * pair + 1 of a word's four, times 2^119.
 INLINE u32 expand_scales(u32 e4m3, int pair) {
-    const u32 tiny = permute(e4m3, 0, pair ? 0x4342 : 0x4140) << 4 & 0x07F007F0;
-    return times(times(tiny, 0x7B807B80), 0x7B007B00);
+    return raise_scales(permute(e4m3, 0, pair ? 0x4342 : 0x4140) << 4 & 0x07F007F0);
 }
 
 // Of a word's eight codes, the two that this lane's place takes. Each gets to the top of a byte, whose sign then fills
