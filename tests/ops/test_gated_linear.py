@@ -25,5 +25,7 @@ def test_an_mlp_on_the_kernels_has_one_op_for_its_gate(format, device):
         return kernels.gated_linear(*arguments, into)
 
     mlp.ops = replace(kernels, gated_linear=gated_linear)
+    seen = []
+    mlp.gate_up_proj.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))  # as calibration does
     assert_close(mlp(x), expected)
-    assert calls == [None]
+    assert calls == [None] and len(seen) == 1 and seen[0] is x

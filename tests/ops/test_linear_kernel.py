@@ -121,6 +121,19 @@ def test_a_product_that_needs_a_gradient_gets_one(hopper):
     torch.testing.assert_close(x.grad, weight.sum(0).expand_as(x))
 
 
+@pytest.mark.parametrize("operands", ["bf16", "fp8", "nvfp4"])
+@pytest.mark.parametrize("start", [2, 4])
+@torch.no_grad()
+def test_a_slice_whose_scales_or_bias_are_not_aligned_goes_to_another_kernel(operands, start, monkeypatch):
+    monkeypatch.setattr(cuda, "serves", lambda device: True)
+    monkeypatch.setattr(cuda, "multiply", lambda *_, **__: "this")
+    for module, name in ((cuda.plain, "linear"), (cuda.kernel, "quantized_linear"), (cuda.nvfp4, "multiply")):
+        monkeypatch.setattr(module, name, lambda *_, **__: "another")
+    (x, weight, bias), _, _ = case(operands, 3, start + 8, 256, "cpu")
+    op = cuda.linear if operands == "bf16" else cuda.quantized_linear
+    assert op(x, weight[start:], bias[start:]) == ("this" if start == 4 else "another")
+
+
 def test_any_layer_gets_a_tiling_that_the_kernel_can_run():
     draw = random.Random(0)
     for _ in range(3000):

@@ -31,7 +31,7 @@ MOST_ROWS = {"bf16": 128, "fp8": 2**20, "nvfp4": 16}
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, exact: bool = False) -> Tensor:
     """With `exact`, a row's result does not depend on how many others there are."""
-    if fits_bf16(x, weight, exact):
+    if fits_bf16(x, weight, exact) and aligned(bias):
         return multiply("bf16", x, weight, bias=bias, exact=exact)
     return plain.linear(x, weight, bias, exact)
 
@@ -41,11 +41,12 @@ def quantized_linear(
 ) -> Tensor:
     """With a `launch`, the Triton kernel that it describes."""
     if launch is None and x.dtype == torch.bfloat16 and weight.tile_scales is None:
-        if isinstance(x, Quantized) and x.format == "fp8" and fits("fp8", x.codes, weight.codes, exact):
+        factors_fit = aligned(weight.row_scales) and aligned(bias)
+        if isinstance(x, Quantized) and x.format == "fp8" and factors_fit and fits("fp8", x.codes, weight.codes, exact):
             return multiply("fp8", x.codes, weight.codes, None, x.row_scales, weight.row_scales, bias, exact=exact)
         blocks = weight.block_scales
         if isinstance(x, Tensor) and blocks is not None:
-            if not exact and fits("nvfp4", x, weight.codes, any_rows=False) and scales_fit(x, blocks):
+            if not exact and factors_fit and fits("nvfp4", x, weight.codes, any_rows=False) and scales_fit(x, blocks):
                 return multiply("nvfp4", x, weight.codes, blocks, None, weight.row_scales, bias)
             if nvfp4.fits(x, weight) and can_copy(x) and can_copy(weight.codes) and serves(x.device):
                 return nvfp4.multiply(x, weight, bias, exact=exact)
@@ -96,6 +97,11 @@ def scales_fit(x: Tensor, blocks: Tensor) -> bool:
     return blocks.is_contiguous() and can_copy(blocks) and tiling.shared_bytes <= MOST_SHARED_BYTES
 
 
+def aligned(factors: Tensor | None) -> bool:
+    """Scales and biases are read four at a time, and a slice of a layer may begin anywhere."""
+    return factors is None or factors.data_ptr() % (4 * factors.itemsize) == 0
+
+
 def can_copy(matrix: Tensor) -> bool:
     """The copy engine needs dense rows that start at multiples of 16 bytes."""
     rows, columns = matrix.stride()
@@ -136,7 +142,7 @@ def multiply(
     assert tiling.steps * tiling.splits >= steps, "the tiling covers the depth"
     assert operands != "bf16" or (token_scales is None and channel_scales is None)
     assert bias is None or bias.dtype == out.dtype
-    assert all(own is None or own.data_ptr() % (4 * own.itemsize) == 0 for own in factors[2:]), "read four at a time"
+    assert aligned(channel_scales) and aligned(bias)
     load(tiling, x.device)(tiling.grid(rows, outputs), [*factors, out, rows, outputs, steps], boxes)
     return out
 

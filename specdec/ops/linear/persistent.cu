@@ -120,7 +120,8 @@ INLINE void store(Shared& shared, const Tile& tile, const Sums& total, const flo
 #pragma unroll
             for (int i = 0; i < (BOXED ? WIDTH / 64 : 16); i++)
                 if (BOXED) send_box(boxes, 2 * (tile.channel + first + 64 * i), tile.token + top, own_boxes + i * 1024);
-                else if (tile.token + top + i < rows) send_row(corner + i * channels, shared.results[top + i], 2 * WIDTH);
+                else if (tile.token + top + i < rows)
+                    send_row(corner + i * channels, shared.results[top + i], 2 * WIDTH);
             end_rows();
         }
     }
@@ -173,5 +174,5 @@ extern "C" __global__ void CLUSTERED __launch_bounds__(BLOCK_THREADS, 1) linear(
         }
         wait_for_rows_to_land();
     }
-    if (PAIR > 1) arrive_in_cluster<false>(), wait_for_cluster();  // the other may still arrive at this block's barriers
+    if (PAIR > 1) arrive_in_cluster<false>(), wait_for_cluster();  // the other may still release stages here
 }
