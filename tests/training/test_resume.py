@@ -10,6 +10,7 @@ import pytest
 import torch
 from runs import after_step, curve, rows, signalled, weights
 
+from specdec import cli
 from specdec.storage.journal import Journal
 
 KILLED = "from runs import *; from specdec.cli import main\nwith signalled(4, 9): main()"
@@ -152,3 +153,10 @@ def test_validation_is_the_engines_acceptance_on_prompts_that_nothing_else_uses(
     assert last["validation_acceptance_length"] > 1 and last["validation_tokens_per_second"] > 0
     specdec("train", *own, "train.validate_every=1000", "out=rarely")
     torch.testing.assert_close(weights(), weights("rarely"), **EXACTLY)
+
+
+def test_a_feature_loss_that_cannot_be_is_refused_before_regeneration(keys, capsys):
+    own = [key for key in keys("train.feature_loss=1") if not key.startswith("drafter.")]
+    assert cli.main(["train", "drafter=eagle3", *own]) == 2
+    assert "not for Eagle3Method" in " ".join(capsys.readouterr().err.split())
+    assert not Path("out/responses.jsonl").exists()
