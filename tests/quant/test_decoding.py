@@ -42,7 +42,8 @@ def test_speculation_and_calibration_see_the_quantized_targets_plain_decoding(tm
     prompts, settings = [target.frontend.encode(prompt) for prompt in prompts], EngineSettings(max_len=256)
     passes = []
     if target.vision is not None:
-        next(target.vision.children()).apply(lambda m: m.register_forward_hook(lambda *_: passes.append(m)))
+        read = target.vision.forward
+        target.vision.forward = lambda tiles: passes.append(tiles) or read(tiles)
     with remembering_images(target):
         plain = Engine(target, None, settings).generate(prompts, PARAMS)
         once, expected = len(passes), [output.token_ids for output in plain]
