@@ -22,27 +22,27 @@ class FeatureLoss(nn.Module):
         layers, (count, hidden) = list(model.layers)[::-2], setup.channel_scales.shape
         self.channel_scales, self.slots = setup.channel_scales, model.config.slots
         self.heads = nn.ModuleList(nn.Linear(hidden, count * hidden) for _ in layers)
-        self.outputs: dict[int, tuple[Tensor, Tensor]] = {}
+        self.outputs: dict[int, Tensor] = {}  # [A * slots, H] each
         for index, layer in enumerate(layers):
             layer.register_forward_hook(partial(self.keep, index))
 
     def keep(self, index: int, _layer: nn.Module, _inputs: object, output: tuple[Tensor, Tensor]) -> None:
-        self.outputs[index] = output
+        x, residual = output
+        self.outputs[index] = residual + x
 
     def of(self, batch: TrainingBatch) -> Tensor:
         """Each head's loss [heads], once the model has read the batch."""
         outputs = [self.outputs.pop(index) for index in range(len(self.heads))]
-        return self(outputs, batch.features, batch.scales, batch.label_rows, batch.valid)
+        # One by one, since ZeRO 3 would not see tensors in a list, and would let the heads go before their backward.
+        return self(batch.features, batch.scales, batch.label_rows, batch.valid, *outputs)
 
-    def forward(
-        self, outputs: list[tuple[Tensor, Tensor]], features: Tensor, scales: Tensor, rows: Tensor, valid: Tensor
-    ) -> Tensor:
+    def forward(self, features: Tensor, scales: Tensor, rows: Tensor, valid: Tensor, *outputs: Tensor) -> Tensor:
         """The cosine distance, as a mean over the target's layers and the valid slots [A, S]."""
         count, hidden = self.channel_scales.shape
         wanted = (features[:, :count].float() * scales[:, :count] * self.channel_scales)[rows]  # [A, S, layers, H]
         losses = []
-        for head, (x, residual) in zip(self.heads, outputs, strict=True):
-            states = (residual + x).unflatten(0, (-1, self.slots))[:, -rows.shape[1] :]
+        for head, output in zip(self.heads, outputs, strict=True):
+            states = output.unflatten(0, (-1, self.slots))[:, -rows.shape[1] :]
             predicted = head(F.rms_norm(states.float(), (hidden,))).unflatten(-1, (count, hidden))
             distances = 1 - F.cosine_similarity(predicted.float(), wanted, dim=-1).mean(-1)
             losses.append((distances * valid).sum() / valid.sum())
