@@ -60,6 +60,20 @@ def upload(values: Sequence | np.ndarray | Tensor, device: torch.device, dtype: 
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
 
 
+def upload_together(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
+    """Arrays of integers in one copy, each in its own shape."""
+    return split_like(upload(joined(arrays), device), arrays)
+
+
+def joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate(arrays, axis=None)
+
+
+def split_like(whole: Tensor, arrays: Sequence[np.ndarray]) -> list[Tensor]:
+    parts = whole.split_with_sizes([array.size for array in arrays])
+    return [part if array.ndim == 1 else part.view(array.shape) for part, array in zip(parts, arrays, strict=True)]
+
+
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)

@@ -107,12 +107,11 @@ class ReplayCache(RecurrentCache):
         """A step leaves the convolution to `replay_verify`, whose CUDA kernel does both."""
         if batch.is_prefill:
             return super().mix(layer, inputs, weight, batch)
-        assert batch.width <= self.window
-        return self.ops.replay_verify(inputs, self.rings[layer], batch, Convolution(weight, self.histories[layer]))
+        return self.verify(layer, inputs, batch, Convolution(weight, self.histories[layer]))
 
-    def verify(self, layer: int, inputs: DeltaInputs, batch: Batch) -> Tensor:
+    def verify(self, layer: int, inputs: DeltaInputs, batch: Batch, convolution: Convolution | None = None) -> Tensor:
         assert batch.width <= self.window
-        return self.ops.replay_verify(inputs, self.rings[layer], batch)
+        return self.ops.replay_verify(inputs, self.rings[layer], batch, convolution)
 
     def compact(self, batch: Batch, nodes: Tensor) -> None:
         """After a tree's pass, leave all layers as if the path of nodes [R, P] had been verified as a chain."""

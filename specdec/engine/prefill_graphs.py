@@ -13,8 +13,7 @@ from specdec.engine.launchers import Capturer
 from specdec.engine.prompts import Prompts, Span, lay_out, prompts_from, spans_of, upload_prompts
 from specdec.engine.runner import NoDrafter, Runner
 from specdec.engine.scheduler import Chunk
-from specdec.engine.state import joined, split_like
-from specdec.hardware import upload
+from specdec.hardware import joined, split_like, upload
 from specdec.sampling.sampler import Mode
 
 SIZES = (64, *range(128, 1536, 128), *range(1536, 8193, 512))  # in tokens

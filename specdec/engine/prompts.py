@@ -7,8 +7,9 @@ import numpy as np
 from torch import Tensor
 
 from specdec.engine.scheduler import Chunk
-from specdec.engine.state import SlotState, upload_together
-from specdec.ops.batch import Batch
+from specdec.engine.state import SlotState
+from specdec.hardware import upload_together
+from specdec.ops.batch import Batch, locate
 
 
 class Prompts(NamedTuple):
@@ -33,10 +34,10 @@ def spans_of(chunks: Sequence[Chunk]) -> list[Span]:
 def lay_out(state: SlotState, chunks: Sequence[Chunk], spans: Sequence[Span], endings: int) -> list[np.ndarray]:
     """What `prompts_from` takes. The tokens of `chunks` come first; any other spans and endings are padding."""
     slots, starts, ends = np.array(spans).T
-    counts, page_size = ends - starts, state.layout.page_size
+    counts = ends - starts
     offsets = np.append(0, counts.cumsum())
     indices = np.arange(offsets[-1]) + (starts - offsets[:-1]).repeat(counts)
-    cells = state.host_page_table[slots.repeat(counts), indices // page_size] * page_size + indices % page_size
+    cells = locate(state.host_page_table, state.layout.page_size, slots.repeat(counts), indices)
 
     tokens, positions = np.zeros_like(indices), np.tile(indices, 1 if state.m_rope is None else (3, 1))
     ending_slots, last_tokens, offset = np.full(endings, state.padding_slot), np.zeros(endings, np.int64), 0

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from specdec.cache.pages import SCRATCH_PAGE, CacheLayout
 from specdec.engine.request import Request
-from specdec.hardware import upload
+from specdec.hardware import upload, upload_together
 from specdec.ops.batch import Slots, Window
 from specdec.ops.tree import Tree
 from specdec.sampling.sampler import Sampler
@@ -75,16 +75,3 @@ class SlotState:
         window = self.ops.window(self.tables, slots, tree.depths.shape[1], tree.drafts, tree.depths)
         window.batch.ancestors = tree.ancestors
         return window
-
-
-def upload_together(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
-    return split_like(upload(joined(arrays), device), arrays)
-
-
-def joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    return np.concatenate(arrays, axis=None)
-
-
-def split_like(whole: Tensor, arrays: Sequence[np.ndarray]) -> list[Tensor]:
-    parts = whole.split_with_sizes([array.size for array in arrays])
-    return [part if array.ndim == 1 else part.view(array.shape) for part, array in zip(parts, arrays, strict=True)]

@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
+
+Array = TypeVar("Array", Tensor, np.ndarray)
 
 
 @dataclass
@@ -55,7 +58,7 @@ def lineage(ancestors: Tensor) -> Tensor:
     return (ancestors[..., None] >> torch.arange(ancestors.shape[1], device=ancestors.device) & 1).bool()
 
 
-def locate(page_table: Tensor, page_size: int, slots: Tensor, indices: Tensor) -> Tensor:
+def locate(page_table: Array, page_size: int, slots: Array, indices: Array) -> Array:
     """The cache cells that hold the tokens at `indices` of the sequences in `slots`."""
     return page_table[slots, indices // page_size] * page_size + indices % page_size
 

@@ -22,9 +22,12 @@ HEADERS = Path(__file__).with_name("headers")
 HOPPER_HEADERS = HEADERS / "ptx.cuh", HEADERS / "lanes.cuh", HEADERS / "hopper.cuh"
 
 
-def assemble(macros: Mapping[str, object], files: Iterable[Path]) -> str:
+def assemble(macros: Mapping[str, object], files: Iterable[Path], **constants: float) -> str:
     """One text with no includes, so that its hash can name its cubin."""
     lines = [f"#define {name} {value}" for name, value in macros.items()]
+    for name, value in constants.items():
+        kind = float if isinstance(value, float) else int
+        lines.append(f"constexpr {kind.__name__} {name} = {kind(value)};")
     return "\n".join(lines + [path.read_text() for path in files])
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from specdec.drafters.trainable import PAST_THE_END, TrainingBatch
-from specdec.hardware import upload
+from specdec.hardware import upload, upload_together
 from specdec.training.examples import Example, Examples
 
 TOKEN_MULTIPLE = 128
@@ -35,8 +35,7 @@ def pack(
     positions = np.concatenate([np.arange(length) for length in (*lengths, padding)])
     pad = np.zeros(padding, dtype=tokens.dtype)
     shifted = [np.concatenate([*(example.tokens[part] for example in examples), pad]) for part in np.s_[:-1, 1:]]
-    parts = [*shifted, positions, begins[owners], anchors, blocks.flatten()]
-    uploaded = upload(np.concatenate(parts), device).split([len(part) for part in parts])
+    uploaded = upload_together([*shifted, positions, begins[owners], anchors, blocks], device)
     bounds = np.searchsorted(owners, np.arange(len(examples) + 1))
     return TrainingBatch(
         features=join([example.features for example in examples], padding, device),
@@ -46,7 +45,7 @@ def pack(
         positions=uploaded[2],
         begins=uploaded[3],
         anchors=uploaded[4],
-        blocks=uploaded[5].view(blocks.shape),
+        blocks=uploaded[5],
         spans=[(range(*begins[i : i + 2]), range(*bounds[i : i + 2])) for i in np.unique(owners)],
         num_tokens=int(begins[-1]),
         filled=(blocks[:, 1:] != PAST_THE_END).sum(0),

@@ -42,7 +42,7 @@ def quantized_linear(
     """With a `launch`, the Triton kernel that it describes."""
     if launch is None and x.dtype == torch.bfloat16 and weight.tile_scales is None:
         factors_fit = aligned(weight.row_scales) and aligned(bias)
-        if isinstance(x, Quantized) and x.format == "fp8" and factors_fit and fits("fp8", x.codes, weight.codes, exact):
+        if isinstance(x, Quantized) and factors_fit and fits_fp8(x, weight, exact):
             return multiply("fp8", x.codes, weight.codes, None, x.row_scales, weight.row_scales, bias, exact=exact)
         blocks = weight.block_scales
         if isinstance(x, Tensor) and blocks is not None:
@@ -69,13 +69,7 @@ def gated_linear(
         if halves_fit and not slower and fits_bf16(x, weight, any_rows=True):
             return quantize(gate("bf16", x, weight), into)
         return silu_mul(linear(x, weight, bias, exact), into)
-    if (
-        isinstance(x, Quantized)
-        and (x.format, x.dtype) == ("fp8", torch.bfloat16)
-        and weight.tile_scales is None
-        and halves_fit
-        and fits("fp8", x.codes, weight.codes, any_rows=True)
-    ):
+    if isinstance(x, Quantized) and halves_fit and fits_fp8(x, weight, any_rows=True):
         return quantize(gate("fp8", x.codes, weight.codes, None, x.row_scales, weight.row_scales), into)
     return silu_mul(quantized_linear(x, weight, bias, exact=exact), into)
 
@@ -83,6 +77,11 @@ def gated_linear(
 def fits_bf16(x: Tensor, weight: Tensor, any_rows: bool) -> bool:
     decoding = x.ndim == 2 and weight.dtype == torch.bfloat16 and not torch.is_grad_enabled()
     return decoding and fits("bf16", x, weight, any_rows)
+
+
+def fits_fp8(x: Quantized, weight: Quantized, any_rows: bool) -> bool:
+    by_row = (x.format, x.dtype) == ("fp8", torch.bfloat16) and weight.tile_scales is None
+    return by_row and fits("fp8", x.codes, weight.codes, any_rows)
 
 
 def fits(operands: str, x: Tensor, weight: Tensor, any_rows: bool) -> bool:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from specdec.ops.nvrtc import HOPPER_HEADERS
+from specdec.ops.nvrtc import HOPPER_HEADERS, assemble
 
 FOLDER = Path(__file__).parent
 FILES = "fragments.cuh", "state.cuh", "mail.cuh", "products.cuh", "mlp.cuh", "softmax.cuh", "attention.cuh", "kernel.cu"
@@ -40,10 +40,8 @@ class Variant:
     def source(self) -> str:
         sizes = {"HEADS": HEADS, "KV_HEADS": KV_HEADS, "DIM": DIM, "HIDDEN": HIDDEN, "RANKS": RANKS, "WARPS": WARPS}
         sizes |= {"LAYERS": self.layers, "GROUPS": self.groups, "INNER": self.inner, "SHARED_BYTES": SHARED_BYTES}
-        lines = [f"constexpr int {name} = {value};" for name, value in sizes.items()]
-        lines.append(f"constexpr float EPS = {self.eps};")
         files = *HOPPER_HEADERS, FOLDER / "ptx.cuh", *(FOLDER / name for name in FILES)
-        return "\n".join(lines + [path.read_text() for path in files])
+        return assemble({}, files, **sizes, EPS=float(self.eps))
 
 
 class LayerWeights(NamedTuple):

@@ -84,9 +84,7 @@ class Variant:
             "BLOCKS_PER_SM": (12 if self.ring_size <= FLUSH_AFTER + 32 else 8) // self.warps,
             "SHARED_BYTES": self.shared_bytes,
         }
-        lines = [f"constexpr int {name} = {int(value)};" for name, value in sizes.items()]
-        lines.append(f"constexpr float NORM_EPS = {NORM_EPS}, Q_SCALE = {shape.key_dim**-0.5};")
-        return "\n".join(lines + [path.read_text() for path in (*primitives, *FILES)])
+        return nvrtc.assemble({}, [*primitives, *FILES], **sizes, NORM_EPS=NORM_EPS, Q_SCALE=shape.key_dim**-0.5)
 
 
 def why_unsupported(shape: DeltaShape, dtype: torch.dtype) -> str | None:
