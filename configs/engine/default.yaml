@@ -14,6 +14,7 @@ draft: chain  # what a step verifies: chain, tree, or auto for whichever is fast
 tree_nodes: null  # a tree's size, with the anchor; under auto, the largest; null: 64, or 32 on a hybrid target
 hint_tokens: null  # a step's most guesses from a hint, 0 for none; null: all that fit, or 15 without a drafter
 lookup: false  # beside the drafter, draft from what came earlier in the prompt and the output
+recycle: false  # favour in each draft what the target picked beyond the last refused one
 prefix_cache: true  # skip the start of a prompt that an earlier one had; evaluation never does
 saved_states: 16  # the most recurrent states that the prefix cache keeps of a hybrid target
 exact: null  # true: the same output to the bit with any drafter and batch, on a GPU; null: where it is cheap

@@ -21,7 +21,8 @@ regenerate:
   drafter: ${drafter.path}
 
 train:
-  seconds: 40
+  seconds: null
+  steps: 1500
   anchors: 384
   learning_rate: 1e-3
   feature_loss: 0  # its heads are not saved, and new ones would disturb a trained drafter

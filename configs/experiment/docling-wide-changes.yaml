@@ -7,19 +7,18 @@ defaults:
 out: runs/docling-wide-changes
 
 data:
-  max_train: 2400
-  variants: 0.3
-  variant_kinds: [scan, scan, crop, scale]
+  max_train: 1600
+
+engine:
+  exact: true  # so that every row has the same text
+  recycle: false
 
 regenerate:
-  max_batch: 160
   draft_after: null
 
 train:
   seconds: null
-  steps: 1800
-  tokens: 12288
-  anchors: 384
+  steps: 700
   even_anchors: false
   feature_loss: 0
   keep_loops: false
@@ -27,20 +26,17 @@ train:
 evaluate:
   prompts: 96
   batch_sizes: [1]
-  timed_prompts: 2  # this table is of acceptance
+  timed_prompts: 1  # this table is of acceptance
 
 compare:
   drafters:  # each adds to the one above
     - dflash2 label=Manuals data.train_documents=[manuals/*] data.variants=0
     - dflash2 label=Wide corpus data.variants=0
-    - dflash2 label=Variants
+    - dflash2 label=Scans
     - dflash2 label=Even anchors train.even_anchors=true
     - dflash2 label=Feature loss and loops train.even_anchors=true train.feature_loss=16 train.keep_loops=true
+    - dflash2 label=Recycling train.even_anchors=true train.feature_loss=16 train.keep_loops=true engine.recycle=true
   data:
     - ${data.path}/manuals label=English data.held_out_documents=[R-lang,asymptote]
     - ${data.path}/manuals label=Scans data.held_out_documents=[R-lang,asymptote] evaluate.simulated_scans=true
-    - ${data.path}/tuning/de label=German
-    - ${data.path}/tuning/fr label=French
-    - ${data.path}/tuning/ru label=Russian
-    - ${data.path}/tuning/ja label=Japanese
-    - ${data.path}/tuning/zh label=Chinese
+    - ${data.path}/tuning label=Other languages

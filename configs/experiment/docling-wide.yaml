@@ -13,8 +13,11 @@ data:
   variants: 0.15
   variant_kinds: [scan]
 
+engine:
+  recycle: true
+
 regenerate:
-  max_batch: 64  # the drafter has a cache too, and the features need the room
+  max_batch: 80  # the drafter has a cache too, and the features need the room
   draft_after: 1500
 
 train:

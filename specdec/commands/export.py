@@ -149,7 +149,8 @@ def measure(job: Job, exported: Checkpoint, original: Checkpoint, source: Path, 
     encoded = list(job.encode(unseen_samples(job, source)))
     require(encoded, "None of the prompts to measure on could be read: see the lines above.")
     # Other engines verify the drafter's chain alone.
-    engine = replace(job.engine_for([sample for sample, _ in encoded]), draft="chain", tree_nodes=None, lookup=False)
+    engine = job.engine_for([sample for sample, _ in encoded])
+    engine = replace(engine, draft="chain", tree_nodes=None, lookup=False, recycle=False)
     # With the engine's own batch size, the timed runs are those that acceptance needs anyway.
     batch = min(engine.max_batch, len(encoded))
     settings = replace(job.settings.evaluate, batch_sizes=[batch], timed_prompts=len(encoded), transformers=False)

@@ -5,6 +5,7 @@ from pathlib import Path
 from specdec.commands.report import report_run
 from specdec.evaluation.fidelity import check_original
 from specdec.evaluation.summary import require_lossless
+from specdec.hardware import release_memory
 from specdec.jobs.budget import state_budget
 from specdec.jobs.evaluation import evaluate_drafter, groups_to_leave_out, unseen_samples
 from specdec.jobs.settings import Settings
@@ -23,6 +24,7 @@ def main(settings: Settings) -> Path | None:
             if plan is not None:
                 state_budget(job, plan.responses, [job])
                 train_drafter(job, plan, tracker)
+                release_memory(job.device)  # the features, which would leave evaluation's caches no room
             if not job.ranks.is_main:
                 return None
             result = evaluate_drafter(job, job.read_drafter(folder), unseen_samples(job, folder), job.parts[0])

@@ -14,6 +14,7 @@ DRAFTERS_ENGINE_KEYS = (
     "draft",
     "tree_nodes",
     "lookup",
+    "recycle",
     "drafter_format",
     "drafter_head_format",
     "drafter_cache_format",

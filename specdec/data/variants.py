@@ -49,3 +49,9 @@ def training_variants(pages: Sequence[Sample], per_page: float, kinds: Sequence[
         page, copy = pages[number % len(pages)], 1 + number // len(pages)
         variants.append(variant_of(page, kinds[(int(page.id, 16) + copy) % len(kinds)], copy))
     return variants
+
+
+def spread_among(pages: Sequence[Sample], variants: Sequence[Sample]) -> list[Sample]:
+    """Both in their order. A variant takes a worker longer than a page, so a run of them would keep the GPU waiting."""
+    placed = [(number / len(kind), sample) for kind in (pages, variants) for number, sample in enumerate(kind, 1)]
+    return [sample for _, sample in sorted(placed, key=lambda pair: pair[0])]

@@ -53,12 +53,18 @@ class Engine:
         self._scheduler = Scheduler(self._layout, self._layout.window, settings.prefill_tokens, drafter.cell_lookahead)
         self._drafts = drafts = settings.drafts(target.config, drafter)
         # An engine without a drafter is some drafter's baseline, or records features, and only shares its settings.
-        lookup = settings.lookup and not isinstance(drafter, NoDrafter)
+        is_plain = isinstance(drafter, NoDrafter)
         self._runner = Runner(
-            target, drafter, self._layout, pauses=len(drafts) > 1, needs_trees=settings.draft == "tree", lookup=lookup
+            target,
+            drafter,
+            self._layout,
+            pauses=len(drafts) > 1,
+            needs_trees=settings.draft == "tree",
+            lookup=settings.lookup and not is_plain,
+            recycle=settings.recycle and not is_plain,
         )
         formats = settings.drafter_format, settings.drafter_head_format
-        if formats != ("bf16", "bf16") and not isinstance(drafter, NoDrafter):
+        if formats != ("bf16", "bf16") and not is_plain:
             drafter._quantize(target, *formats)
         self._launch = (GraphLauncher if self.uses_graphs else Launcher)(self._runner, self.max_batch)
         self._prefill_graphs = None

@@ -1,6 +1,7 @@
 """A drafter may be a user's code. It is handed copies, and its shapes are checked before a kernel trusts them."""
 
 import logging
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 
@@ -32,6 +33,7 @@ class Checked(Drafter):
         """An engine that was not asked for trees must not fail over scores that no tree takes."""
         self.drafter, self.block_size, self.name, self.needs_trees = drafter, drafter.block_size, name, needs_trees
         self.lacks_scores = False  # once it has answered the wish for a tree with a chain
+        self.revise: Callable[[Proposal, DraftInput], Proposal] | None = None  # for a proposal with checked tokens
 
     def propose(self, request: DraftInput) -> CheckedProposal | None:
         if (proposal := self.drafter.propose(request)) is None:
@@ -43,7 +45,9 @@ class Checked(Drafter):
             drafts.ndim == 2 and len(drafts) == rows and drafts.shape[1] < width and drafts.dtype == torch.int64,
             f"The drafter proposed {drafts.dtype} {list(drafts.shape)}: give int64 [{rows}, at most {width - 1}].",
         )
-        checked = CheckedProposal(drafts.to(request.anchors.device))
+        if self.revise is not None and drafts.shape[1]:
+            proposal = self.revise(proposal, request)
+        checked = CheckedProposal(proposal.tokens.to(request.anchors.device))
         if request.tree_nodes:
             with nullcontext() if self.needs_trees else suppress(SpecdecError):
                 if proposal.tree is not None:

@@ -13,6 +13,7 @@ from specdec.engine.drafts import CHAIN, NO_DRAFT, Draft
 from specdec.engine.guards import Checked, isolated
 from specdec.engine.hints import Hints, Source, own_tokens, with_lookups
 from specdec.engine.prompts import Prompts, upload_prompts
+from specdec.engine.recycling import Recycler
 from specdec.engine.request import Request
 from specdec.engine.scheduler import Chunk
 from specdec.engine.state import SlotState
@@ -82,7 +83,15 @@ class Backlog:
 
 class Runner:
     def __init__(
-        self, target: Target, drafter: Drafter, layout: CacheLayout, *, pauses: bool, needs_trees: bool, lookup: bool
+        self,
+        target: Target,
+        drafter: Drafter,
+        layout: CacheLayout,
+        *,
+        pauses: bool,
+        needs_trees: bool,
+        lookup: bool,
+        recycle: bool,
     ) -> None:
         """With `pauses`, steps of NO_DRAFT leave the drafter out, and go into a backlog for it."""
         own = exact_target(target) if layout.exact else target
@@ -105,6 +114,8 @@ class Runner:
         self.checked, self.growth = Checked(self.drafter, type(drafter).__name__, needs_trees), Growth()
         self.hints: Hints | None = None  # from the first request that has one
         self.lookups = [own_tokens(self.ops)] if lookup else []
+        self.recycler = Recycler(self.state, type(drafter).__name__) if recycle else None
+        self.checked.revise = None if self.recycler is None else self.recycler.revised
 
     def check_drafter_is_ours(self) -> None:
         """A second `attach` replaces the state that our requests, and our graphs, rely on."""
@@ -119,6 +130,8 @@ class Runner:
         batch, tokens, path = window.batch, window.tokens, None
         hidden, features = self.run_target(self.decoder.embed_tokens(tokens.flatten()), batch)
         logits, picked = self.pick(hidden, window, mode)
+        if self.recycler is not None and batch.width > 1:
+            self.recycler.keep(window, picked)
         if tree is not None:  # from here on, the path that the target took stands for the window
             path = self.ops.tree_path(tree, tokens, picked, chain)
             self.cache.compact(self.ops, batch, path.nodes)
@@ -186,6 +199,8 @@ class Runner:
         self.sampler.admit(slots, [r.params for r in requests], [len(r.prompt) for r in requests])
         if self.hints is not None:
             self.hints.admit(slots, requests)
+        if self.recycler is not None:
+            self.recycler.admit(slots)
         if self.backlog is not None:
             self.backlog.observed[slots] = self.sampler.prompt_lengths[slots]
         for request in requests:

@@ -49,13 +49,14 @@ class EngineSettings:
     lookup: bool = False  # beside the drafter, draft from what came earlier in the prompt and the output
     cache_format: str = "bf16"  # of the target's keys and values: bf16 (as they are), or fp8, which changes its output
     drafter_cache_format: str = "bf16"  # and of the drafter's, which cannot change it
+    recycle: bool = False  # favour in each draft what the target picked beyond the last refused one
 
     def __post_init__(self) -> None:
         for name in ("max_batch", "max_len", "cache_tokens", "page_size", "prefill_tokens", "saved_states"):
             value = getattr(self, name)
             optional = value is None and name in ("max_len", "cache_tokens")
             require(optional or (isinstance(value, int) and value > 0), f"{name} is {value!r}: give 1 or more.")
-        for name in ("prefix_cache", "lookup"):
+        for name in ("prefix_cache", "lookup", "recycle"):
             require(isinstance(value := getattr(self, name), bool), f"{name} is {value!r}: give true or false.")
         size = self.page_size
         require(size >= 16 and size & (size - 1) == 0, f"page_size is {size}: give a power of two, 16 or more.")
@@ -81,6 +82,7 @@ class EngineSettings:
         require(
             drafter is not None or not self.lookup, "lookup needs a drafter: for a lookup alone, use the n-gram one."
         )
+        require(drafter is not None or not self.recycle, "recycle needs a drafter: give one, or leave it off.")
 
     def taking_hints(self, target: TargetConfig, drafter: Drafter | None) -> "EngineSettings":
         """With room for hints even if there is no drafter, unless that room would be taken from requests."""

@@ -166,6 +166,7 @@ def evaluate(
         "block_size": block_size,
         "draft": engine.draft,
         "lookup": engine.lookup,
+        "recycle": engine.recycle,
         "drafts_per_step": fmean(count for i in counted for count in outputs[i].step_drafts),
         "device": describe_device(target.device),
         "dtype": str(target.dtype).removeprefix("torch."),

@@ -23,8 +23,8 @@ def print_summary(result: dict[str, Any], path: Path) -> None:
     if (draft := result.get("draft", "chain")) != "chain":
         trees = f"{result['drafts_per_step']:.0f} drafts a step"
         table.add_row(f"Draft: {draft}", trees if draft == "tree" else "acceptance is the chain's, speed the choice's")
-    if result.get("lookup"):
-        table.add_row("Lookup", "on, so the figures are not the drafter's alone")
+    for aid in filter(result.get, ("lookup", "recycle")):
+        table.add_row(aid.capitalize(), "on, so the figures are not the drafter's alone")
     if loops := result["loops"]:
         with_loops = result["acceptance_length_with_loops"]
         table.add_row("Loops", f"{loops}, left out; {with_loops:.2f} with them" if loops < result["prompts"] else "all")

@@ -87,7 +87,7 @@ def drafting_settings(job: Job, path: str | Path | None) -> dict[str, Any]:
 
 def measured_settings(engine: EngineSettings) -> dict[str, Any]:
     """Without those of the prefix cache, which no stored figure depends on, and without the switches left unset."""
-    unset = {"exact": None, "lookup": False, "cache_format": "bf16", "drafter_cache_format": "bf16"}
+    unset = {"exact": None, "lookup": False, "recycle": False, "cache_format": "bf16", "drafter_cache_format": "bf16"}
     left_out = ["prefix_cache", "saved_states", *(key for key, value in unset.items() if getattr(engine, key) == value)]
     return {key: value for key, value in asdict(engine).items() if key not in left_out}
 

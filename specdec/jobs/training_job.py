@@ -9,7 +9,7 @@ from typing import Any
 
 from specdec.data.samples import Sample, digest
 from specdec.data.split import split_samples
-from specdec.data.variants import training_variants
+from specdec.data.variants import spread_among, training_variants
 from specdec.drafters.checkpoint import Checkpoint
 from specdec.drafters.methods import is_trainable, new_method
 from specdec.drafters.trainable import Method
@@ -67,7 +67,7 @@ class TrainingJob(Job):
     def parts(self) -> tuple[list[Sample], list[Sample]]:
         """The samples to train on, and those set aside from them for validation. Neither has a held-out one."""
         (samples, aside), data = self.validation_split(), self.settings.data
-        return samples + training_variants(samples, data.variants, data.variant_kinds), aside
+        return spread_among(samples, training_variants(samples, data.variants, data.variant_kinds)), aside
 
     def validation_split(self) -> tuple[list[Sample], list[Sample]]:
         samples, train = self.split[0], self.settings.train

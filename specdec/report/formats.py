@@ -93,6 +93,7 @@ class Evaluation(Measured):
     block_size: int
     draft: str = "chain"
     lookup: bool = False
+    recycle: bool = False
     drafts_per_step: float | None = None
     acceptance_by_position: list[float]
     acceptance_length_with_loops: float

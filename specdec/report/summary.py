@@ -13,7 +13,7 @@ FEW_PROMPTS = 4  # to time
 NOISE = 1.05
 SLOW = 2 / 3  # of the fastest plain decoding of the same job
 NAMED = {"target.path", "target.dtype", "device", "drafter", "drafter.kind", "drafter.code", "drafter.block_size"}
-NAMED |= {"engine.draft", "engine.lookup"}
+NAMED |= {"engine.draft", "engine.lookup", "engine.recycle"}
 TERMS = {
     "Acceptance length": "is tokens per verify step, the target's own included, with a 95% interval over prompts.",
     "Speed-up": "is tokens per second over those of plain decoding, without prefill.",
@@ -76,7 +76,8 @@ def verdict(result: Evaluation) -> str:
 def draft(result: Evaluation) -> str:
     is_tree = result.draft == "tree" and result.drafts_per_step
     kind = f"tree of {result.drafts_per_step:.0f} drafts" if is_tree else result.draft
-    return f"{kind}, with lookup" if result.lookup else kind
+    aids = [name for name, is_on in (("lookup", result.lookup), ("recycling", result.recycle)) if is_on]
+    return f"{kind}, with {' and '.join(aids)}" if aids else kind
 
 
 def cautions_by_run(runs: Sequence[Run]) -> dict[str, str]:

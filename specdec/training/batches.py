@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import count, islice
 
 import numpy as np
@@ -53,14 +53,22 @@ def pack(
 
 
 def join(parts: list[Tensor], padding: int, device: torch.device) -> Tensor:
-    """Parts on the host go up without a wait for the last step, and as bytes, which a CPU copies faster than FP8."""
-    parts = [
-        part
-        if part.device.type == device.type
-        else upload(part.view(torch.uint8), device, torch.uint8).view(part.dtype)
-        for part in parts
-    ]
+    parts = [part if part.device.type == device.type else fetch(part, device) for part in parts]
     return torch.cat([*parts, parts[0].new_zeros(padding, *parts[0].shape[1:])])
+
+
+def fetch(part: Tensor, device: torch.device) -> Tensor:
+    """From the host, while the GPU is still at earlier steps. It goes as bytes, which a CPU copies faster than FP8."""
+    with torch.cuda.stream(stream := upload_stream(device)):
+        copy = upload(part.view(torch.uint8), device, torch.uint8)
+    (current := torch.cuda.current_stream(device)).wait_stream(stream)
+    copy.record_stream(current)
+    return copy.view(part.dtype)
+
+
+@cache
+def upload_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from specdec.training.ranks import Ranks
 CPU = torch.device("cpu")
 FP8 = torch.float8_e4m3fn
 # What features leave free: on a GPU for the passes, as a share of the card, and on the host for everything else.
-GPU_RESERVE = 0.2
+GPU_RESERVE = 0.25
 HOST_RESERVE_BYTES = 2**29
 GROUPS_PER_RESERVE = 16
 EXAMPLES_FOR_SCALES = 64
@@ -56,7 +56,7 @@ def placed(pairs: Iterable[tuple[Key, Example]], device: torch.device) -> dict[K
         for group in in_groups(pairs, reserve / GROUPS_PER_RESERVE):
             mover.finish()
             arriving = sum(example.features.nbytes for example in group.values() if example.features.device != device)
-            home = device if on_gpu and free_bytes(device) > reserve + arriving else CPU
+            home = device if on_gpu and free_bytes(device) - gap_bytes(device) > reserve + arriving else CPU
             require(
                 home != CPU or free_bytes(CPU) > HOST_RESERVE_BYTES + (reserve / GROUPS_PER_RESERVE if on_gpu else 0),
                 "Features fill the memory: use train.features=disk or online, train.fp8_features=true, or less data.",
@@ -65,6 +65,11 @@ def placed(pairs: Iterable[tuple[Key, Example]], device: torch.device) -> dict[K
             examples |= group
         mover.finish()
     return examples
+
+
+def gap_bytes(device: torch.device) -> int:
+    """What the GPU's allocator holds idle between tensors. It counts as free, but large ones cannot use it."""
+    return torch.cuda.memory_stats_as_nested_dict(device)["inactive_split_bytes"]["all"]["current"]
 
 
 class Mover(ThreadPoolExecutor):

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from specdec.data.distortions import DISTORTIONS, crop, scale, scan
 from specdec.data.reading import read_samples
-from specdec.data.variants import PageVariant, simulated_scan, training_variants
+from specdec.data.variants import PageVariant, simulated_scan, spread_among, training_variants
 
 KINDS = list(DISTORTIONS)
 LINE = (120, 8)  # the width and height of a bar that stands for a line of text
@@ -80,3 +80,9 @@ def test_workers_draw_the_same_pictures(tmp_path):
     options = {"collate_fn": PageVariant.image, "multiprocessing_context": "fork", "timeout": 60}
     drawn = DataLoader(variants, None, num_workers=2, **options)
     assert [image.tobytes() for image in drawn] == [image.tobytes() for image in images]
+
+
+def test_variants_are_spread_evenly_among_the_pages():
+    assert "".join(spread_among("abcdef", "XY")) == "abcXdefY"
+    assert "".join(spread_among("ab", "WXYZ")) == "WaXYbZ"
+    assert "".join(spread_among("abc", "")) == "abc"

@@ -89,6 +89,14 @@ def test_replay_equals_the_references_as_the_batch_changes(build, expected, kind
     assert len({mode for _, mode, _ in engine._launch.graphs}) == 4
 
 
+@pytest.mark.parametrize("settings", [{}, {"draft": "tree", "tree_nodes": 8}])
+def test_replay_recycles_as_the_references_do(build, expected, settings):
+    ours, theirs = (build("dflash2", device, recycle=True, **settings) for device in ("cuda", "cpu"))
+    outputs = ours.generate(PROMPTS, PARAMS)
+    assert tokens(outputs) == tokens(expected("plain"))
+    assert steps(outputs) == steps(theirs.generate(PROMPTS, PARAMS))
+
+
 def test_a_slot_is_reused_while_its_last_step_is_unread(build, expected):
     engine = build("dflash2", max_batch=1, prefix_cache=False)  # no page outlives its request
     engine.warm_up()

@@ -130,6 +130,12 @@ def test_the_wide_experiments_keep_the_recipes_drafter_and_tune_on_no_held_out_d
     (table,) = settings_given("compare", "device=cpu", "experiment=docling-wide-changes", "data.path=a/b")
     assert all(entry.settings.drafter == today.drafter for entry in table.drafters)
     assert table.drafters[0].settings.data.train_documents == ["manuals/*"]
-    folders = set(re.findall(r" (tuning/\w+)/", (programs_root() / "scripts/corpus-wide.txt").read_text()))
-    assert {entry.settings.data.path for entry in table.sets[2:]} == {f"a/b/{folder}" for folder in folders}
+    assert [entry.settings.data.path for entry in table.sets[2:]] == ["a/b/tuning"]
     assert [entry.settings.data.held_out_documents for entry in table.sets[:2]] == [today.data.excluded_documents] * 2
+
+
+def test_the_wide_drafter_is_judged_on_every_held_out_language():
+    (table,) = settings_given("compare", "device=cpu", "experiment=docling-wide-held-out", "data.path=a/b")
+    folders = set(re.findall(r" (held-out/\w+)/", (programs_root() / "scripts/corpus-wide.txt").read_text()))
+    assert {entry.settings.data.path for entry in table.sets[2:]} == {f"a/b/{folder}" for folder in folders}
+    assert [entry.settings.engine.recycle for entry in table.drafters] == [True, False]

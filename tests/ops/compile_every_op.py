@@ -83,6 +83,8 @@ def call_every_op(dtype, has_fp8, hidden=2560, vocabulary=248320, k=16):
     ops.look_back(window, ints, ints, 63)
     ops.lookup(window.int(), window.int(), window, ints, ints, 31)
     ops.pick(logits, floats, ints, ints, floats)
+    pairs = floats.new_empty(1, 16, k, k)
+    ops.recycle(ints.new_empty(2, 3, 64), ints, window[None], pairs, ints, floats, ints, ints, 3.5, 1.0)
     ops.rope_write(q, kv, kv, torch.empty(16, 64), norm, None, 1e-6, kv, kv, ints)
     ops.selector_walk(
         window[None].to(dtype), window[None], codebook[None], codebook, codebook, ints, floats, ints, ints
