@@ -16,8 +16,8 @@ from specdec.ops.batch import Window
 
 log = logging.getLogger(__name__)
 
-BONUS = 3.5  # added to the logit of a candidate that the target picked after the same token in the same place
-FADE = 1.0  # taken from that for each place between the two, since a wrong draft may have dropped or added a token
+BONUS = 4.5  # added to the logit of a candidate that the target picked after the same token in the same place
+FADE = 1.5  # taken from that for each place between the two, since a wrong draft may have dropped or added a token
 
 
 class Recycler:
