@@ -13,16 +13,15 @@ from specdec.drafters.interface import DraftInput, Proposal
 from specdec.engine.guards import checked_scores
 from specdec.engine.state import SlotState
 from specdec.ops.batch import Window
+from specdec.ops.recycle.reference import Trust
 
 log = logging.getLogger(__name__)
-
-BONUS = 4.5  # added to the logit of a candidate that the target picked after the same token in the same place
-FADE = 1.5  # taken from that for each place between the two, since a wrong draft may have dropped or added a token
 
 
 class Recycler:
     def __init__(self, state: SlotState, drafter_name: str) -> None:
-        self.ops, self.drafter_name, self.has_warned = state.ops, drafter_name, False
+        self.ops, self.trust = state.ops, Trust()
+        self.drafter_name, self.has_warned = drafter_name, False
         # Of each slot's last window: the tokens, the target's picks and the indices
         self.verified = torch.full((state.layout.slots, 3, state.layout.window), -1, device=state.device)
 
@@ -43,5 +42,7 @@ class Recycler:
             self.has_warned = True
             return proposal
         by_row = request.anchors, request.temperature, request.seeds, request.batch.starts
-        tokens, scores = self.ops.recycle(self.verified, request.batch.slots, candidates, scores, *by_row, BONUS, FADE)
-        return replace(proposal, tokens=tokens, pair_scores=scores)
+        tokens, candidates, scores = self.ops.recycle(
+            self.verified, request.batch.slots, candidates, scores, *by_row, self.trust
+        )
+        return replace(proposal, tokens=tokens, candidates=candidates, pair_scores=scores)

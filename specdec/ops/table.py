@@ -63,7 +63,7 @@ class Ops:
     prune_tree: Callable[..., Tree]
     quantize: Callable[..., Activations]
     quantized_linear: Callable[..., Tensor]
-    recycle: Callable[..., tuple[Tensor, Tensor]]
+    recycle: Callable[..., tuple[Tensor, Tensor, Tensor]]
     replay_commit: Callable[..., None]
     replay_verify: Callable[..., Tensor]
     rope_write: Callable[..., Tensor]

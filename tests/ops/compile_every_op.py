@@ -10,6 +10,7 @@ from specdec.cache.recurrent import RECURRENT_CACHES
 from specdec.ops.batch import Batch, Slots
 from specdec.ops.delta import DeltaInputs, DeltaShape
 from specdec.ops.formats import FP8, TILE, InputFormat, Quantized
+from specdec.ops.recycle.reference import Trust
 from specdec.ops.table import load_ops
 from specdec.ops.tree import DraftTree, Growth, Hint
 
@@ -84,7 +85,7 @@ def call_every_op(dtype, has_fp8, hidden=2560, vocabulary=248320, k=16):
     ops.lookup(window.int(), window.int(), window, ints, ints, 31)
     ops.pick(logits, floats, ints, ints, floats)
     pairs = floats.new_empty(1, 16, k, k)
-    ops.recycle(ints.new_empty(2, 3, 64), ints, window[None], pairs, ints, floats, ints, ints, 3.5, 1.0)
+    ops.recycle(ints.new_empty(2, 3, 64), ints, window[None], pairs, ints, floats, ints, ints, Trust())
     ops.rope_write(q, kv, kv, torch.empty(16, 64), norm, None, 1e-6, kv, kv, ints)
     ops.selector_walk(
         window[None].to(dtype), window[None], codebook[None], codebook, codebook, ints, floats, ints, ints
