@@ -21,7 +21,7 @@ regenerate:
   draft_after: 1500
 
 train:
-  seconds: 540
+  seconds: 480
   even_anchors: true
   feature_loss: 16
   keep_loops: true
