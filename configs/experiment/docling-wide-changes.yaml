@@ -1,5 +1,5 @@
 # @package _global_
-# For specdec compare: what each change of docling-wide adds in a short training, on the tuning documents.
+# For specdec compare: what each change of docling-wide adds, on the tuning documents. Run that recipe first.
 defaults:
   - docling-wide
   - _self_
@@ -7,7 +7,7 @@ defaults:
 out: runs/docling-wide-changes
 
 data:
-  max_train: 1600
+  max_train: 1200
 
 engine:
   exact: true  # so that every row has the same text
@@ -18,7 +18,7 @@ regenerate:
 
 train:
   seconds: null
-  steps: 700
+  steps: 600
   even_anchors: false
   feature_loss: 0
   keep_loops: false
@@ -35,7 +35,8 @@ compare:
     - dflash2 label=Scans
     - dflash2 label=Even anchors train.even_anchors=true
     - dflash2 label=Feature loss and loops train.even_anchors=true train.feature_loss=16 train.keep_loops=true
-    - dflash2 label=Recycling train.even_anchors=true train.feature_loss=16 train.keep_loops=true engine.recycle=true
+    - runs/docling-wide label=Full size
+    - runs/docling-wide label=Recycling engine.recycle=true
   data:
     - ${data.path}/manuals label=English data.held_out_documents=[R-lang,asymptote]
     - ${data.path}/manuals label=Scans data.held_out_documents=[R-lang,asymptote] evaluate.simulated_scans=true

@@ -21,7 +21,7 @@ regenerate:
   draft_after: 1500
 
 train:
-  seconds: 480
+  seconds: 420
   even_anchors: true
   feature_loss: 16
   keep_loops: true
