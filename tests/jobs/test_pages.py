@@ -128,7 +128,8 @@ def test_the_wide_experiments_keep_the_recipes_drafter_and_tune_on_no_held_out_d
     (today,), (wide,) = (settings_given("run", "device=cpu", f"experiment=docling-{x}") for x in ("dflash2", "wide"))
     assert (wide.drafter, wide.data.held_out_documents) == (today.drafter, today.data.held_out_documents)
     (table,) = settings_given("compare", "device=cpu", "experiment=docling-wide-changes", "data.path=a/b")
-    assert all(entry.settings.drafter == today.drafter for entry in table.drafters)
+    assert all(entry.settings.drafter == today.drafter for entry in table.drafters[:-2])
+    assert all(wide.out.endswith(entry.name) for entry in table.drafters[-2:])
     assert table.drafters[0].settings.data.train_documents == ["manuals/*"]
     assert [entry.settings.data.path for entry in table.sets[2:]] == ["a/b/tuning"]
     assert [entry.settings.data.held_out_documents for entry in table.sets[:2]] == [today.data.excluded_documents] * 2
