@@ -9,7 +9,7 @@ out: runs/docling-wide
 data:
   path: data/wide
   excluded_documents: [R-lang, asymptote, tuning/*, held-out/*]  # the other languages are evaluated apart
-  max_train: 12000  # the features of these and their scans must fit on an H100 and a host of 128 GB
+  max_train: 14000  # the features of these and their scans must fit on an H100 and a host of 128 GB
   variants: 0.15
   variant_kinds: [scan]
 
@@ -21,7 +21,7 @@ regenerate:
   draft_after: 1500
 
 train:
-  seconds: 420
+  seconds: 540
   even_anchors: true
   feature_loss: 16
   keep_loops: true
