@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
-from tiny import BranchingDrafter, ScriptedDrafter, save_target
+from tiny import BranchingDrafter, ScriptedDrafter, save_drafter, save_target
+from tiny_hybrid import save_hybrid
 
 from specdec import Engine, Proposal, SamplingParams, SpecdecError
 from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
@@ -61,6 +62,14 @@ def test_outputs_are_those_of_plain_decoding(build, drafter_folder, kind, settin
     answers = build().generate(PROMPTS, PARAMS)
     drafter = BranchingDrafter(answers) if kind == "scripted" else DFlashCheckpoint.read(drafter_folder).new_drafter()
     engine = build(drafter, max_batch=3, recycle=True, **settings)
+    assert tokens_of(engine.generate(PROMPTS, PARAMS)) == tokens_of(answers)
+
+
+@pytest.mark.parametrize("draft", ["chain", "tree"])
+def test_a_hybrid_with_dflash_keeps_its_outputs(tmp_path, draft):
+    drafter = save_drafter(tmp_path / "drafter", hybrid := save_hybrid(tmp_path / "target"))
+    answers = Engine.from_pretrained(hybrid, device="cpu").generate(PROMPTS, PARAMS)
+    engine = Engine.from_pretrained(hybrid, drafter, device="cpu", draft=draft, recycle=True)
     assert tokens_of(engine.generate(PROMPTS, PARAMS)) == tokens_of(answers)
 
 
