@@ -78,6 +78,10 @@ def byte_tokenizer():
     )
 
 
+def tokens(outputs):
+    return [output.token_ids for output in outputs]
+
+
 class ScriptedDrafter(Drafter):
     """Forced acceptance: in a request's step n, the first schedule[n % len(schedule)] drafts are right.
 

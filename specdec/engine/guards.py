@@ -29,11 +29,13 @@ class CheckedProposal(Proposal):
 
 
 class Checked(Drafter):
-    def __init__(self, drafter: Drafter, name: str, needs_trees: bool) -> None:
+    def __init__(
+        self, drafter: Drafter, name: str, needs_trees: bool, revise: Callable[[Proposal, DraftInput], Proposal] | None
+    ) -> None:
         """An engine that was not asked for trees must not fail over scores that no tree takes."""
         self.drafter, self.block_size, self.name, self.needs_trees = drafter, drafter.block_size, name, needs_trees
         self.lacks_scores = False  # once it has answered the wish for a tree with a chain
-        self.revise: Callable[[Proposal, DraftInput], Proposal] | None = None  # for a proposal with checked tokens
+        self.revise = revise  # for a proposal with checked tokens
 
     def propose(self, request: DraftInput) -> CheckedProposal | None:
         if (proposal := self.drafter.propose(request)) is None:

@@ -111,11 +111,12 @@ class Runner:
         self.state = SlotState(layout, vocab_size, self.sampler, m_rope)
         self.drafter = isolated(drafter, self.state)
         self.backlog = Backlog(self.state, self.drafter, target.config.shape.hidden) if pauses else None
-        self.checked, self.growth = Checked(self.drafter, type(drafter).__name__, needs_trees), Growth()
+        name = type(drafter).__name__
+        self.recycler = Recycler(self.state, name) if recycle else None
+        self.checked = Checked(self.drafter, name, needs_trees, self.recycler.revised if self.recycler else None)
+        self.growth = Growth()
         self.hints: Hints | None = None  # from the first request that has one
         self.lookups = [own_tokens(self.ops)] if lookup else []
-        self.recycler = Recycler(self.state, type(drafter).__name__) if recycle else None
-        self.checked.revise = None if self.recycler is None else self.recycler.revised
 
     def check_drafter_is_ours(self) -> None:
         """A second `attach` replaces the state that our requests, and our graphs, rely on."""

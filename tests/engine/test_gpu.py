@@ -10,7 +10,7 @@ from random import Random
 
 import pytest
 import torch
-from tiny import ScriptedDrafter, save_drafter, save_target
+from tiny import ScriptedDrafter, save_drafter, save_target, tokens
 
 from specdec import Engine, SamplingParams
 
@@ -32,10 +32,6 @@ CONTROLS = [
 ]
 PROMPTS = [Random(n).choices(range(64), k=n) for n in (1, 70, 2, 33, 3, 100, 17, 31, 8, 150)]
 PARAMS = [SamplingParams(max_tokens=12 + 7 * i % 20, seed=i, **controls) for i, controls in enumerate(CONTROLS)]
-
-
-def tokens(outputs):
-    return [output.token_ids for output in outputs]
 
 
 def steps(outputs):

@@ -5,7 +5,7 @@ from random import Random
 from types import SimpleNamespace
 
 import pytest
-from tiny import ScriptedDrafter, save_drafter, save_target
+from tiny import ScriptedDrafter, save_drafter, save_target, tokens
 from tiny_hybrid import FULL, LINEAR, save_hybrid
 
 from specdec import Engine, SamplingParams, SpecdecError
@@ -47,10 +47,6 @@ def hints_for(answers):
     """Right (greedy, then sampled), over-long, half right, wrong, empty and none. The last three get used slots."""
     ids = [answer.token_ids for answer in answers]
     return [ids[0], ids[1], ids[2] * 9, [*ids[3][:9], 7, 7, 7, *ids[3][18:]], ids[0][::-1], "", None]
-
-
-def tokens(outputs):
-    return [output.token_ids for output in outputs]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 import torch
 import triton.language as tl
 from engine.test_backends import HostReads
-from tiny import ScriptedDrafter, save_drafter
+from tiny import ScriptedDrafter, save_drafter, tokens
 from tiny_hybrid import FULL, LINEAR, load_reference, reference_answer, save_hybrid
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -38,10 +38,6 @@ def answers(folder):
 def build(request, target):
     defaults = {"max_batch": 4, "max_len": 128, "page_size": 16, "overlap": True, "recurrent_cache": request.param}
     return lambda drafter=None, **settings: Engine(target, drafter, EngineSettings(**defaults | settings))
-
-
-def tokens(outputs):
-    return [output.token_ids for output in outputs]
 
 
 def poison(engine):

@@ -7,7 +7,7 @@ from random import Random
 
 import pytest
 import torch
-from tiny import save_drafter, save_target
+from tiny import save_drafter, save_target, tokens
 from tiny_eagle3 import random_eagle3
 from tiny_hybrid import FULL, LINEAR, chat, noise, save_hybrid
 from tiny_qwen_vl import save_qwen_vl
@@ -73,10 +73,6 @@ def one_by_one(engine, prompts, params=FEW):
 
 def cached(outputs):
     return [output.cached_tokens for output in outputs]
-
-
-def tokens(outputs):
-    return [output.token_ids for output in outputs]
 
 
 def paged_tensors(engine):

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
-from tiny import BranchingDrafter, ScriptedDrafter, save_drafter, save_target
+from tiny import BranchingDrafter, ScriptedDrafter, save_drafter, save_target, tokens
 from tiny_hybrid import save_hybrid
 
 from specdec import Engine, Proposal, SamplingParams, SpecdecError
@@ -30,10 +30,6 @@ class Stubborn(ScriptedDrafter):
         candidates = torch.stack([right, (right + 1) % self.vocab_size], dim=2)
         scores = torch.stack([torch.zeros_like(errs).float(), torch.where(errs, 1.0, -9.0)], dim=2)
         return Proposal(torch.where(errs, candidates[..., 1], right), candidates, scores)
-
-
-def tokens_of(outputs):
-    return [output.token_ids for output in outputs]
 
 
 def test_a_miss_that_the_last_window_showed_is_not_made_again(tmp_path):
@@ -62,7 +58,7 @@ def test_outputs_are_those_of_plain_decoding(build, drafter_folder, kind, settin
     answers = build().generate(PROMPTS, PARAMS)
     drafter = BranchingDrafter(answers) if kind == "scripted" else DFlashCheckpoint.read(drafter_folder).new_drafter()
     engine = build(drafter, max_batch=3, recycle=True, **settings)
-    assert tokens_of(engine.generate(PROMPTS, PARAMS)) == tokens_of(answers)
+    assert tokens(engine.generate(PROMPTS, PARAMS)) == tokens(answers)
 
 
 @pytest.mark.parametrize("draft", ["chain", "tree"])
@@ -70,7 +66,7 @@ def test_a_hybrid_with_dflash_keeps_its_outputs(tmp_path, draft):
     drafter = save_drafter(tmp_path / "drafter", hybrid := save_hybrid(tmp_path / "target"))
     answers = Engine.from_pretrained(hybrid, device="cpu").generate(PROMPTS, PARAMS)
     engine = Engine.from_pretrained(hybrid, drafter, device="cpu", draft=draft, recycle=True)
-    assert tokens_of(engine.generate(PROMPTS, PARAMS)) == tokens_of(answers)
+    assert tokens(engine.generate(PROMPTS, PARAMS)) == tokens(answers)
 
 
 def test_a_request_gets_nothing_from_the_one_that_had_its_slot(build):
@@ -85,7 +81,7 @@ def test_a_drafter_without_scores_is_named_once_and_goes_on(build, caplog):
     answers = build().generate(PROMPTS, PARAMS)
     with caplog.at_level(logging.WARNING):
         outputs = build(ScriptedDrafter(answers, [2]), recycle=True).generate(PROMPTS, PARAMS)
-    assert tokens_of(outputs) == tokens_of(answers)
+    assert tokens(outputs) == tokens(answers)
     assert caplog.text.count("ScriptedDrafter scores no candidates") == 1
 
 

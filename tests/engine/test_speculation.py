@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 import torch
-from tiny import BranchingDrafter, ScriptedDrafter
+from tiny import BranchingDrafter, ScriptedDrafter, tokens
 
 from specdec import Drafter, Proposal, SamplingParams, SpecdecError
 from specdec.drafters.dflash.checkpoint import DFlashCheckpoint
@@ -16,10 +16,6 @@ from specdec.ops.batch import locate
 PROMPTS = [Random(n).choices(range(256), k=n) for n in (1, 2, 3, 19)]
 GREEDY = SamplingParams(max_tokens=50, ignore_eos=True)
 SAMPLED = replace(GREEDY, temperature=3.0, seed=5)
-
-
-def tokens(outputs):
-    return [output.token_ids for output in outputs]
 
 
 def cached(engine, output):

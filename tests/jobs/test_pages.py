@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -129,6 +130,7 @@ def test_the_wide_experiments_keep_the_recipes_drafter_and_tune_on_no_held_out_d
     assert (wide.drafter, wide.data.held_out_documents) == (today.drafter, today.data.held_out_documents)
     (table,) = settings_given("compare", "device=cpu", "experiment=docling-wide-changes", "data.path=a/b")
     assert all(entry.settings.drafter == today.drafter for entry in table.drafters[:-2])
+    assert all(replace(entry.settings.drafter, path=None) == today.drafter for entry in table.drafters[-2:])
     assert all(wide.out.endswith(entry.name) for entry in table.drafters[-2:])
     assert table.drafters[0].settings.data.train_documents == ["manuals/*"]
     assert [entry.settings.data.path for entry in table.sets[2:]] == ["a/b/tuning"]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from targets.test_generic import save
-from tiny import ScriptedDrafter
+from tiny import ScriptedDrafter, tokens
 
 from specdec import Engine, SamplingParams, SpecdecError
 from specdec.engine.settings import EngineSettings
@@ -21,10 +21,6 @@ SHARED_KERNELS = {"gpt2": {"scale_attn_by_inverse_layer_idx": False}}
 def decode(target, graphs, drafter=None):
     engine = Engine(target, drafter, EngineSettings(max_batch=2, max_len=64, graphs=graphs))
     return engine.generate(PROMPTS, PARAMS)
-
-
-def tokens(outputs):
-    return [output.token_ids for output in outputs]
 
 
 @pytest.mark.parametrize("name", NAMES)
