@@ -1,5 +1,5 @@
 # @package _global_
-# For specdec compare: docling-wide's drafter on the held-out pages, their scans, other manuals and five other languages.
+# For specdec compare: docling-wide's drafter on the held-out pages, their scans and five other languages.
 defaults:
   - docling-wide
   - _self_
@@ -10,6 +10,7 @@ engine:
   exact: true  # so that both rows have the same text
 
 evaluate:
+  prompts: ${data.held_out}
   batch_sizes: [1]
   timed_prompts: 1  # this table is of acceptance
 
@@ -20,7 +21,6 @@ compare:
   data:
     - held-out label=English
     - held-out label=Scans evaluate.simulated_scans=true
-    - ${data.path}/held-out/en label=Other manuals
     - ${data.path}/held-out/de label=German
     - ${data.path}/held-out/fr label=French
     - ${data.path}/held-out/ru label=Russian

@@ -7,6 +7,7 @@ defaults:
 out: runs/docling-wide-trees
 
 evaluate:
+  prompts: ${data.held_out}
   batch_sizes: [1]
   timed_prompts: 24
 

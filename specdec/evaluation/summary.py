@@ -10,6 +10,7 @@ from rich.table import Table
 
 from specdec.errors import SpecdecError
 from specdec.evaluation.acceptance import is_untypical
+from specdec.evaluation.differences import MOST_WIDENING
 
 
 def print_summary(result: dict[str, Any], path: Path) -> None:
@@ -79,10 +80,20 @@ def quantization_rows(found: dict[str, Any] | None) -> Iterator[tuple[str, str]]
 def require_lossless(result: dict[str, Any]) -> None:
     for found in result["differences"]:
         if not found["near_tie"]:
-            ended = found["plain_token"] is None or found["speculative_token"] is None
-            why = "where it ends wrongly" if ended else f"where the logit gap {found['logit_gap']} is no near-tie"
-            why = "and exact decoding allows no difference" if result.get("exact") else why
-            raise SpecdecError(
-                f"Decoding was not lossless: {found['name']} leaves plain decoding at token {found['index']}, {why}. "
-                "Report this fault with eval.json."
-            )
+            where = f"{found['name']} leaves plain decoding at token {found['index']}"
+            raise SpecdecError(f"Decoding was not lossless: {where}, {fault_of(found, result)}")
+
+
+def fault_of(found: dict[str, Any], result: dict[str, Any]) -> str:
+    """Why the difference is a fault, and what to do about it."""
+    report, gap, bound = "Report this fault with eval.json.", found["logit_gap"], found["bound"]
+    if result.get("exact"):
+        return f"and exact decoding allows no difference. {report}"
+    if found["plain_token"] is None or found["speculative_token"] is None:
+        return f"where it ends wrongly. {report}"
+    if gap is None or bound is None:
+        return f"where the target cannot write that token. {report}"
+    why = f"where the logit gap {gap:.3g} is no near-tie: the bound is {bound:.3g}. {report}"
+    if result["dtype"] == "bfloat16" and gap <= MOST_WIDENING * bound:
+        why += " At a rare place, BF16's rounding alone goes so far. On a GPU, engine.exact=true decodes without it."
+    return why

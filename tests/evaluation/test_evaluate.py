@@ -1,3 +1,4 @@
+from dataclasses import asdict
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,7 +12,7 @@ from specdec.data.encoding import encode_samples
 from specdec.data.samples import TextSample
 from specdec.engine.settings import EngineSettings
 from specdec.evaluation.acceptance import measure_acceptance
-from specdec.evaluation.differences import Pair, find_differences, tie_bound
+from specdec.evaluation.differences import Difference, Pair, find_differences, tie_bound
 from specdec.evaluation.evaluate import EvaluateSettings, evaluate
 from specdec.evaluation.summary import require_lossless, timing_doubt
 from specdec.evaluation.timed_prompts import typical_prompts
@@ -111,6 +112,22 @@ def test_a_lossy_engine_fails(target, monkeypatch):
     assert (result["identical"], result["lossless"]) == (0, False)
     with pytest.raises(SpecdecError, match="no near-tie"):
         require_lossless(result)
+
+
+@pytest.mark.parametrize(
+    "dtype, gap, words, advises",
+    [
+        ("bfloat16", 0.85504, "gap 0.855 is no near-tie: the bound is 0.5", True),
+        ("bfloat16", 9.0, "gap 9 is no near-tie", False),
+        ("float32", 0.85504, "gap 0.855 is no near-tie", False),
+        ("bfloat16", None, "cannot write that token", False),
+    ],
+)
+def test_a_wider_gap_fails_and_points_to_exact_mode_only_where_rounding_may_explain_it(dtype, gap, words, advises):
+    found = asdict(Difference("a.pdf:99", 32, 243, 6550, 3534, gap, 0.5))
+    with pytest.raises(SpecdecError, match=words) as error:
+        require_lossless({"differences": [found], "dtype": dtype})
+    assert ("engine.exact=true" in str(error.value)) == advises
 
 
 def test_the_gap_is_that_of_transformers_logits(target):

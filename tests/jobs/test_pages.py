@@ -138,7 +138,11 @@ def test_the_wide_experiments_keep_the_recipes_drafter_and_tune_on_no_held_out_d
 
 
 def test_the_wide_drafter_is_judged_on_every_held_out_language():
-    (table,) = settings_given("compare", "device=cpu", "experiment=docling-wide-held-out", "data.path=a/b")
+    (table,), (pages,), (trees,) = (
+        settings_given("compare", "device=cpu", f"experiment=docling-wide-{name}", "data.path=a/b")
+        for name in ("held-out", "pages", "trees")
+    )
     folders = set(re.findall(r" (held-out/\w+)/", (programs_root() / "scripts/corpus-wide.txt").read_text()))
-    assert {entry.settings.data.path for entry in table.sets[2:]} == {f"a/b/{folder}" for folder in folders}
+    assert {entry.settings.data.path for entry in table.sets[2:] + pages.sets} == {f"a/b/{name}" for name in folders}
+    assert [entry.settings.evaluate.prompts for entry in table.sets[:2] + trees.sets] == [160] * 3  # as the run draws
     assert [entry.settings.engine.recycle for entry in table.drafters] == [True, False]
