@@ -61,9 +61,12 @@ class PagePool:
         """Their pages, up to the first that is missing."""
         return [self.by_key[key] for key in takewhile(self.by_key.__contains__, keys)]
 
-    def take(self, tokens: int, shared: Sequence[int] = ()) -> list[int] | None:
-        """Pages for `tokens` tokens, the `shared` ones first, or None if too few are free."""
-        count = -(-tokens // self.page_size) - len(shared)
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def take(self, total: int, shared: Sequence[int] = ()) -> list[int] | None:
+        """That many pages, the `shared` ones first, or None if too few are free."""
+        count = total - len(shared)
         if count + sum(page in self.free for page in shared) > len(self.free):
             return None
         for page in shared:

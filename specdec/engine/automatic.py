@@ -40,14 +40,14 @@ class Automatic:
         most_nodes = 0 if self.checked.lacks_scores else max(self.block_size, MOST_TREE_TOKENS // batch_size)
         return [draft for draft in self.drafts if draft.nodes <= most_nodes]
 
-    def __call__(self, requests: list[Request], mode: Mode) -> Readback:
+    def __call__(self, requests: list[Request], mode: Mode, paused: list[Request]) -> Readback:
         chooser, needed = self.choosers[mode], self.launch.bucket(len(requests)) if self.launch.pads else len(requests)
         self.steps_since_choice += 1
         due = self.steps_since_choice * self.step_seconds >= SECONDS_BETWEEN_CHOICES
         choosing = due or self.chosen_for != (needed, mode) or not chooser.has_baselines
         draft = self.choose(needed, mode) if choosing else chooser.best
         slots = [request.slot for request in requests] + [self.padding_slot] * (self.batch_size - len(requests))
-        self.update_drafter(slots, draft)
+        self.update_drafter(slots, draft, paused)
 
         warm, began = self.launch.is_warm(self.batch_size, mode, draft), perf_counter()
         stopwatch = Stopwatch(self.device) if choosing and warm else None
@@ -75,10 +75,12 @@ class Automatic:
         best = self.choosers[mode].best
         return self.launch.is_warm(self.batch_size, mode, best) and not self.launch.is_warm(needed, mode, best)
 
-    def update_drafter(self, slots: list[int], draft: Draft) -> None:
+    def update_drafter(self, slots: list[int], draft: Draft, paused: list[Request]) -> None:
         """Steps without a draft leave the drafter out, until it is needed or its backlog is full."""
         if self.steps_unobserved and (draft != NO_DRAFT or self.steps_unobserved == self.backlog.size):
             self.launch.catch_up(slots)
+            if paused:  # they may have been in some of those steps
+                self.launch.catch_up([request.slot for request in paused])
             self.steps_unobserved = 0
         if draft == NO_DRAFT:
             if not self.steps_unobserved:

@@ -38,19 +38,19 @@ class BulkEngine(Engine):
     """
 
     @property
-    def burst(self) -> int:
+    def _burst(self) -> int:
         return BURST if self.max_batch > LARGE_BATCH else 1
 
     @property
     def _group_size(self) -> int:
         """A step this large takes time by the row, so empty slots cost less than further prefills would."""
-        return self.max_batch // 4 if self.burst > 1 else super()._group_size
+        return self.max_batch // 4 if self._burst > 1 else super()._group_size
 
     def _decode(self, requests: list[Request], mode: Mode) -> Readback:
-        if self.burst == 1 or mode.logprobs or self._fixed_draft(mode) != NO_DRAFT:
+        if self._burst == 1 or mode.logprobs or self._fixed_draft(mode) != NO_DRAFT:
             return super()._decode(requests, mode)
         slots = [request.slot for request in requests]
-        results = [self._launch(slots, mode, NO_DRAFT).result.clone() for _ in range(self.burst)]
+        results = [self._launch(slots, mode, NO_DRAFT).result.clone() for _ in range(self._burst)]
         kept, refused, picked = torch.stack(results, dim=2).unbind(1)  # [R, burst] each
         result = torch.cat([kept.sum(1, keepdim=True), refused[:, :1], picked], dim=1)
         return Readback(requests, Step(result, num_drafts=0))

@@ -50,7 +50,7 @@ class Engine:
         self.uses_graphs = settings.uses_graphs(target, drafter)  # after the layout, which loads a small model
         has_room = self._layout.saved_states > 0 or not target.config.is_hybrid
         self._shares_prefixes = settings.prefix_cache and drafter.shares_prefixes and has_room
-        self._scheduler = Scheduler(self._layout, self._layout.window, settings.prefill_tokens, drafter.cell_lookahead)
+        self._scheduler = Scheduler(self._layout, settings.prefill_tokens, drafter.cell_lookahead, self._burst)
         self._drafts = drafts = settings.drafts(target.config, drafter)
         # An engine without a drafter is some drafter's baseline, or records features, and only shares its settings.
         is_plain = isinstance(drafter, NoDrafter)
@@ -222,7 +222,10 @@ class Engine:
         scheduler, launched = self._scheduler, []
         with self._exclusive():
             with self._on_device():
-                if decoding := list(scheduler.decoding):
+                decoding, grown = scheduler.next_batch()
+                if grown:
+                    self._runner.state.extend_pages(grown)
+                if decoding:
                     launched.append(self._decode(decoding, Mode.serving({r.mode for r in decoding})))
                 launched += self._prefill()
             if self._overlap:
@@ -258,6 +261,11 @@ class Engine:
                     self._launch.prepare(mode, self._automatic.drafts_for if trees else lambda _: [NO_DRAFT, CHAIN])
 
     @property
+    def _burst(self) -> int:
+        """The most steps that are launched as one."""
+        return 1
+
+    @property
     def _group_size(self) -> int:
         """A prefill costs the host the same whatever its size, so `stream` waits for this many free slots."""
         return max(1, self.max_batch // 16)
@@ -290,7 +298,7 @@ class Engine:
     def _decode(self, requests: list[Request], mode: Mode) -> Readback:
         if (draft := self._fixed_draft(mode)) is None:
             assert self._automatic is not None
-            return self._automatic(requests, mode)
+            return self._automatic(requests, mode, self._scheduler.paused)
         return Readback(requests, self._launch([request.slot for request in requests], mode, draft))
 
     def _prefill(self) -> list[Readback]:

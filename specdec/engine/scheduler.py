@@ -4,6 +4,7 @@ from typing import NamedTuple
 from specdec.cache.pages import CacheLayout, PagePool
 from specdec.engine.prefixes import PrefixCache
 from specdec.engine.request import Request
+from specdec.engine.reservations import Reservations
 
 
 class Chunk(NamedTuple):
@@ -21,19 +22,27 @@ class Chunk(NamedTuple):
 
 
 class Scheduler:
-    """First come, first served. A request starts once there is room for its longest output, so none is evicted."""
+    """First come, first served. A request starts once it has a slot, and the pages that are due to it."""
 
-    def __init__(self, layout: CacheLayout, width: int, prefill_tokens: int, lookahead: int) -> None:
-        self.width, self.prefill_tokens = width, prefill_tokens
+    def __init__(self, layout: CacheLayout, prefill_tokens: int, lookahead: int, steps_at_once: int) -> None:
+        self.width, self.prefill_tokens = layout.window, prefill_tokens
         self.pool = PagePool(layout)
         self.prefixes = PrefixCache(self.pool, layout, lookahead)  # a request without `page_keys` passes it by
+        self.reservations = Reservations(self.pool, layout, steps_at_once)
         self.free_slots = list(reversed(range(layout.slots - 1)))
         self.waiting: OrderedDict[Request, None] = OrderedDict()  # a queue that any request can leave at once
         self.prefilling: list[Request] = []
         self.decoding: list[Request] = []
+        self.paused: list[Request] = []  # those of them that the present step leaves out, for want of pages
 
     def add(self, request: Request) -> None:
         self.waiting[request] = None
+
+    def next_batch(self) -> tuple[list[Request], list[Request]]:
+        """The requests that decode in the next step, and those of them that have got more pages for it."""
+        grown, self.paused = self.reservations.grow()
+        paused = set(self.paused)
+        return [request for request in self.decoding if request not in paused], grown
 
     def next_chunks(self) -> list[Chunk]:
         """The next pass's pieces of prompts, with those that end theirs in front.
@@ -53,13 +62,14 @@ class Scheduler:
         return sorted(chunks, key=lambda chunk: not chunk.is_last)
 
     def admit(self) -> Request | None:
-        if not self.waiting or not self.free_slots:
+        if not self.waiting or not self.free_slots or self.paused:
             return None
         request = next(iter(self.waiting))
-        # A window is written whole, even when one token of it may be kept.
-        if (pages := self.prefixes.take_pages(request, len(request.prompt) + request.budget + self.width)) is None:
+        cached = self.prefixes.cached_pages(request)
+        if (pages := self.prefixes.take_pages(request, self.reservations.pages_due(request, cached), cached)) is None:
             return None
-        request.output.slot, request.pages = self.free_slots.pop(), pages
+        request.output.slot = self.free_slots.pop()
+        self.reservations.give(request, pages)
         del self.waiting[request]
         self.prefilling.append(request)
         return request
@@ -76,4 +86,5 @@ class Scheduler:
             return
         (self.decoding if request.num_cached_tokens == len(request.prompt) else self.prefilling).remove(request)
         self.free_slots.append(request.slot)
+        self.reservations.forget(request)
         self.pool.give_back(request.pages)

@@ -38,4 +38,5 @@ class OpenEngine(Engine):
         with self._on_device():
             while not all(output.token_ids for output in outputs):
                 advanced = self._record(self._prefill()) or self._scheduler.prefilling
-                require(advanced, f"Batch {len(outputs)} does not fit in memory: lower it.")
+                fits = advanced and not self._scheduler.reservations.growing  # or it could be paused while it is timed
+                require(fits, f"Batch {len(outputs)} does not fit in memory: lower it.")

@@ -42,13 +42,8 @@ class SlotState:
     def admit(self, requests: Sequence[Request]) -> Tensor:
         """Returns their slots. One upload serves all, since each costs the host as much as several launches."""
         length, vocab_size = self.tokens.shape[1], self.stops.shape[1]
-        for request in requests:
-            self.host_page_table[request.slot] = SCRATCH_PAGE
-            self.host_page_table[request.slot, : len(request.pages)] = request.pages
-        taken = np.array([request.slot for request in requests])
         arrays = [
-            taken,
-            self.host_page_table[taken],
+            *self.page_rows(requests),
             # The prompt's last token stands as the anchor, so that the first token is accepted like any other.
             np.array([(len(r.prompt) - 1, r.budget) for r in requests]).T,
             np.array([r.slot * vocab_size + token for r in requests for token in r.stop_ids], np.int64),
@@ -66,6 +61,17 @@ class SlotState:
             self.prompt_positions.update(zip((request.slot for request in requests), positions))
             self.shifts[slots] = upload(shifts, self.device)
         return slots
+
+    def extend_pages(self, requests: Sequence[Request]) -> None:
+        self.page_table.index_copy_(0, *upload_together(self.page_rows(requests), self.device))
+
+    def page_rows(self, requests: Sequence[Request]) -> list[np.ndarray]:
+        """Their slots, and those rows of the host's page table, which it brings up to date."""
+        for request in requests:
+            self.host_page_table[request.slot] = SCRATCH_PAGE
+            self.host_page_table[request.slot, : len(request.pages)] = request.pages
+        slots = np.array([request.slot for request in requests])
+        return [slots, self.host_page_table[slots]]
 
     def window(self, slots: Tensor, width: int, drafts: Tensor | None = None) -> Window:
         """A chain of `width` tokens from each slot's anchor on."""

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import product
-from math import ceil, prod
+from math import prod
 from queue import SimpleQueue
 from threading import Thread
 from time import perf_counter
@@ -171,7 +171,7 @@ class Worker:
 
     def pages_for(self, pending: Pending) -> int:
         tokens = len(pending.prompt.token_ids) + pending.params.max_tokens + self.scheduler.width
-        return ceil(tokens / self.scheduler.pool.page_size)
+        return self.scheduler.pool.pages_for(tokens)
 
     def start_next(self, request: int) -> None:
         queue = self.pending.pop(request)

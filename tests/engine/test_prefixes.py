@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 from functools import cache
+from itertools import cycle
 from random import Random
 
 import pytest
@@ -17,7 +18,9 @@ from specdec import DFlashDrafter, Drafter, Engine, SamplingParams, SpecdecError
 from specdec.drafters.methods import read_checkpoint
 from specdec.drafters.ngram import NgramDrafter
 from specdec.drafters.small_model import ModelDrafter
-from specdec.engine import prefixes
+from specdec.engine import prefixes, reservations
+from specdec.engine.chooser import Chooser
+from specdec.engine.drafts import CHAIN, NO_DRAFT
 from specdec.engine.recorder import FeatureRecorder
 from specdec.engine.settings import EngineSettings
 from specdec.evaluation.shared import kept_engine
@@ -163,6 +166,79 @@ def test_shared_prefixes_evictions_aborts_and_a_full_cache(build, model, drafter
 def test_the_same_with_graphs_and_kernels(build, model, drafter, monkeypatch):
     monkeypatch.setitem(prefixes.TOKENS_WORTH_A_PASS, "cuda", 1)
     churn(build, model, drafter, "cuda", overlap=True)
+
+
+def outgrow(build, monkeypatch, model, drafter, device, **settings):
+    """Outputs that begin with little room, of which some end early and some run on until others are paused."""
+    monkeypatch.setattr(reservations, "TOKENS_AT_ONCE", 0)
+    random = Random(f"{model} {drafter} {settings}")
+    prompts = [[*TEXT[: random.choice([1, 17, 20])], last] for last in range(10)]
+    params = [SamplingParams(90, seed=i, ignore_eos=True, **random.choice(CONTROLS)) for i in range(len(prompts))]
+    params[1::3] = [replace(own, temperature=9.0, stop_token_ids=[1, 2, 3]) for own in params[1::3]]
+    alone = build(model, drafter, device, max_batch=1, max_len=112, **settings).generate(prompts, params)
+
+    engine = build(model, drafter, device, max_batch=6, max_len=112, cache_tokens=22 * PAGE, **settings)
+    if device == "cpu":  # where no row is padding, so that nothing belongs in the scratch page
+
+        def run_target(embeddings, batch, usual=engine._runner.run_target):
+            assert batch.cells.min() >= PAGE
+            return usual(embeddings, batch)
+
+        monkeypatch.setattr(engine._runner, "run_target", run_target)
+    outputs, paused, most_running = [engine.add(*pair) for pair in zip(prompts, params)], set(), 0
+    while engine.busy:
+        check_pages(engine)
+        engine.step()
+        most_running = max(most_running, len(engine._scheduler.decoding))
+        paused.update(request.output.request_id for request in engine._scheduler.paused)
+    assert paused and most_running > 3, "three fit in full"
+    assert tokens(outputs) == tokens(alone) and len(engine._scheduler.pool.free) == engine._layout.pages - 1
+    if device == "cpu" and settings.get("draft") != "auto":
+        assert [output.refused_ids for output in outputs] == [output.refused_ids for output in alone]
+
+
+@pytest.mark.parametrize(
+    ("model", "drafter", "settings"),
+    [
+        ("dense", None, {"overlap": True}),
+        ("dense", "model", {"overlap": True}),  # whose drafts are all kept
+        ("dense", "dflash2", {"draft": "tree", "tree_nodes": 8, "recycle": True}),
+        ("dense", "eagle3", {"draft": "auto", "tree_nodes": 8, "overlap": True}),
+        ("generic", None, {}),
+        ("hybrid", "dflash2", {"overlap": True}),
+    ],
+    ids=str,
+)
+def test_requests_that_grow_and_pause_have_the_output_they_have_alone(build, monkeypatch, model, drafter, settings):
+    outgrow(build, monkeypatch, model, drafter, "cpu", **settings)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("model", "draft"), [("dense", "chain"), ("dense", "auto"), ("hybrid", "chain")])
+def test_they_have_it_with_graphs_and_kernels(build, monkeypatch, model, draft):
+    outgrow(build, monkeypatch, model, "dflash2", "cuda", draft=draft, tree_nodes=8 if draft == "auto" else None)
+
+
+def test_a_drafter_observes_every_token_of_a_request_that_was_paused_between_drafts(build, monkeypatch):
+    class Counting(Drafter):
+        block_size, observed, checks = 4, {}, []
+
+        def reset(self, slot):
+            self.observed[slot] = 0
+
+        def commit(self, batch, kept):
+            for slot, count in zip(batch.slots.tolist(), kept.tolist()):
+                self.observed[slot] += count
+
+        def propose(self, request):
+            self.checks.append([self.observed[slot] for slot in request.batch.slots.tolist()])
+            assert self.checks[-1] == request.batch.starts.tolist()
+
+    drafts = cycle([NO_DRAFT, NO_DRAFT, NO_DRAFT, CHAIN, NO_DRAFT, CHAIN, CHAIN])
+    monkeypatch.setattr(Chooser, "choose", lambda *_: next(drafts))
+    monkeypatch.setattr("specdec.engine.automatic.SECONDS_BETWEEN_CHOICES", 0)
+    outgrow(build, monkeypatch, "dense", Counting(), "cpu", draft="auto", tree_nodes=4)
+    assert max(map(len, Counting.checks)) > 3
 
 
 def test_only_what_is_not_cached_is_read(build):

@@ -47,6 +47,16 @@ def test_bursts_give_the_tokens_and_features_of_single_steps(tmp_path, small_is_
         torch.testing.assert_close(bursts[index][1], features, atol=1e-3, rtol=0)
 
 
+def test_a_request_that_grows_has_pages_for_the_bursts_that_are_not_yet_read(tmp_path, small_is_large, monkeypatch):
+    monkeypatch.setattr("specdec.engine.reservations.TOKENS_AT_ONCE", 0)
+    target, prompts = load_target(save_target(tmp_path), "cpu"), [[n] * (1 + n) for n in range(8)]
+    params = SamplingParams(70, 1.0, seed=0, ignore_eos=True)
+    engine = bulk.BulkEngine(target, None, bulk.BulkSettings(8, 80, 320, page_size=16, overlap=True))
+    grown, alone = (each.generate(prompts, params) for each in (engine, Engine(target, None, EngineSettings(1, 80))))
+    assert [output.token_ids for output in grown] == [output.token_ids for output in alone]
+    assert sum(output.first_token_at == grown[0].first_token_at for output in grown) > 4, "four fit in full"
+
+
 def test_a_large_batch_stores_the_same_responses_and_says_its_rate(specdec, small_is_large):
     keys = "regenerate", "train.dtype=float32"
     specdec(*keys, "regenerate.max_batch=4", "out=small")
