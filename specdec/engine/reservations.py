@@ -36,6 +36,10 @@ class Reservations:
         """A window is written whole, even when one token of it may be kept."""
         return self.pool.pages_for(len(request.prompt) + request.budget + self.width)
 
+    def pages_lacking(self) -> int:
+        """What the growing requests would still take, if all ran to their longest output."""
+        return sum(self.pages_in_full(request) - len(request.pages) for request in self.growing)
+
     def reach(self, request: Request) -> int:
         """The tokens that its pages must hold for the next launch."""
         return len(request.prompt) + len(request.output.token_ids) + self.unseen_tokens

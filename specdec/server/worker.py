@@ -167,6 +167,7 @@ class Worker:
         if sum(len(running.output.prompt_token_ids) for running in prefilling) >= self.scheduler.prefill_tokens:
             return False
         reserved = sum(running.pages for running in prefilling if running.output.slot < 0)
+        reserved += self.scheduler.reservations.pages_lacking()  # so that it causes no pause, which holds up newcomers
         return reserved + self.pages_for(pending) <= len(self.scheduler.pool.free)
 
     def pages_for(self, pending: Pending) -> int:

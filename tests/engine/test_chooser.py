@@ -98,7 +98,7 @@ def simulate(monkeypatch):
         monkeypatch.setattr("specdec.engine.automatic.perf_counter", lambda: launch.clock)
         automatic = Automatic(launch, DRAFTS)
         for rows, _ in schedule:
-            unread.append(automatic([SimpleNamespace(slot=0)] * rows, Mode()))
+            unread.append(automatic([SimpleNamespace(slot=0)] * rows, Mode(), paused=[]))
             if len(unread) > launch.pads:
                 unread.pop(0).wait()
         return launch
