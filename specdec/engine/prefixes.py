@@ -5,7 +5,7 @@ Only whole pages of prompts are shared. No pass changes those, so sharing one is
 
 from array import array
 from collections import OrderedDict, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable
 from hashlib import sha256
 
 from specdec.cache.pages import CacheLayout, PagePool
@@ -42,29 +42,25 @@ class PrefixCache:
     def pages_complete_at(self, tokens: int) -> int:
         return max(0, tokens - self.lookahead) // self.page_size
 
-    def cached_pages(self, request: Request) -> list[int]:
-        """Those that it can begin after."""
-        keys = self.skippable_keys(request)
-        pages = self.pool.find(keys)
-        while self.room_for_states and pages and keys[len(pages) - 1] not in self.states:
-            pages.pop()
-        return pages
+    def take_pages(self, request: Request, due: Callable[[Request, list[int]], int]) -> list[int] | None:
+        """As `PagePool.take`, but the pages begin with those that are cached, and the request begins after them.
 
-    def skippable_keys(self, request: Request) -> Sequence[bytes]:
-        return request.page_keys[: (len(request.prompt) - 1) // self.page_size]  # the last token gives the first logits
-
-    def take_pages(self, request: Request, total: int, cached: list[int]) -> list[int] | None:
-        """As `PagePool.take`, and the request begins after its `cached_pages`."""
-        keys = self.skippable_keys(request)
-        known = len(self.pool.find(keys))  # now, since taking pages may evict some of them
-        if (pages := self.pool.take(total, cached)) is None:
+        `due` says how many it gets in all, given the cached ones.
+        """
+        keys = request.page_keys[: (len(request.prompt) - 1) // self.page_size]  # the last token gives the first logits
+        known = self.pool.find(keys)
+        usable = len(known)
+        while self.room_for_states and usable and keys[usable - 1] not in self.states:
+            usable -= 1
+        cached = known[:usable]
+        if (pages := self.pool.take(due(request, cached), cached)) is None:
             return None
-        request.num_cached_tokens = request.output.cached_tokens = start = len(cached) * self.page_size
+        request.num_cached_tokens = request.output.cached_tokens = start = usable * self.page_size
         if self.room_for_states:
-            request.breaks = self.breaks(start, known * self.page_size, len(keys) * self.page_size)
-            if cached:
-                self.states.move_to_end(keys[len(cached) - 1])
-                request.saved_state = self.states[keys[len(cached) - 1]]
+            request.breaks = self.breaks(start, len(known) * self.page_size, len(keys) * self.page_size)
+            if usable:
+                self.states.move_to_end(keys[usable - 1])
+                request.saved_state = self.states[keys[usable - 1]]
         return pages
 
     def breaks(self, start: int, fork: int, last: int) -> list[int]:

@@ -41,6 +41,10 @@ class Request:
     def slot(self) -> int:
         return self.output.slot
 
+    @property
+    def most_tokens(self) -> int:
+        return len(self.prompt) + self.budget
+
     def drop_cached_tiles(self, marker: int) -> None:
         """Those whose tokens all lie in the prefix cache."""
         if self.tiles is None or not (cached := self.output.cached_tokens):

@@ -26,19 +26,15 @@ class Reservations:
 
     def pages_due(self, request: Request, held: Sequence[int]) -> int:
         """How many it is to have in all, where they begin with `held`."""
-        full, some = self.pages_in_full(request), self.pool.pages_for(self.reach(request) + TOKENS_AT_ONCE)
+        full, some = self.pages_in_full(request.most_tokens), self.pool.pages_for(self.reach(request) + TOKENS_AT_ONCE)
         if full <= max(some, self.share):
             return full
         added = some - sum(page in self.holders for page in held)
         return some if len(self.holders) + added <= self.most_pages else full
 
-    def pages_in_full(self, request: Request) -> int:
-        """A window is written whole, even when one token of it may be kept."""
-        return self.pool.pages_for(len(request.prompt) + request.budget + self.width)
-
-    def pages_lacking(self) -> int:
-        """What the growing requests would still take, if all ran to their longest output."""
-        return sum(self.pages_in_full(request) - len(request.pages) for request in self.growing)
+    def pages_in_full(self, tokens: int) -> int:
+        """For a prompt and its longest output. A window is written whole, even when one token of it may be kept."""
+        return self.pool.pages_for(tokens + self.width)
 
     def reach(self, request: Request) -> int:
         """The tokens that its pages must hold for the next launch."""
@@ -54,11 +50,12 @@ class Reservations:
         return short, []
 
     def give(self, request: Request, pages: list[int]) -> None:
-        self.growing[request] = None
-        self.holders.update(pages)
-        request.pages += pages
-        if len(request.pages) == self.pages_in_full(request):
+        if len(request.pages) + len(pages) < self.pages_in_full(request.most_tokens):
+            self.growing[request] = None
+            self.holders.update(pages)
+        else:
             self.forget(request)
+        request.pages += pages
 
     def forget(self, request: Request) -> None:
         if request in self.growing:

@@ -65,14 +65,19 @@ class Scheduler:
         if not self.waiting or not self.free_slots or self.paused:
             return None
         request = next(iter(self.waiting))
-        cached = self.prefixes.cached_pages(request)
-        if (pages := self.prefixes.take_pages(request, self.reservations.pages_due(request, cached), cached)) is None:
+        if (pages := self.prefixes.take_pages(request, self.reservations.pages_due)) is None:
             return None
         request.output.slot = self.free_slots.pop()
         self.reservations.give(request, pages)
         del self.waiting[request]
         self.prefilling.append(request)
         return request
+
+    def could_start_in_full(self, tokens: int) -> bool:
+        """Whether a request of that many would have room, even if all the others ran to their longest outputs."""
+        in_full, others = self.reservations.pages_in_full, [*self.waiting, *self.reservations.growing]
+        lacking = sum(in_full(request.most_tokens) - len(request.pages) for request in others)
+        return lacking + in_full(tokens) <= len(self.pool.free)
 
     def forget_prefixes(self) -> None:
         """After a pass that broke off, and so left pages unwritten that were published."""

@@ -95,7 +95,6 @@ class Pending:
 @dataclass
 class Running:
     request: int
-    pages: int
     output: Output
     tokens_sent: int = 0
     steps_sent: int = 0
@@ -166,13 +165,8 @@ class Worker:
         prefilling = [running for running in self.running.values() if not running.output.token_ids]
         if sum(len(running.output.prompt_token_ids) for running in prefilling) >= self.scheduler.prefill_tokens:
             return False
-        reserved = sum(running.pages for running in prefilling if running.output.slot < 0)
-        reserved += self.scheduler.reservations.pages_lacking()  # so that it causes no pause, which holds up newcomers
-        return reserved + self.pages_for(pending) <= len(self.scheduler.pool.free)
-
-    def pages_for(self, pending: Pending) -> int:
-        tokens = len(pending.prompt.token_ids) + pending.params.max_tokens + self.scheduler.width
-        return self.scheduler.pool.pages_for(tokens)
+        # In full, so that it causes no pause, which would hold up newcomers.
+        return self.scheduler.could_start_in_full(len(pending.prompt.token_ids) + pending.params.max_tokens)
 
     def start_next(self, request: int) -> None:
         queue = self.pending.pop(request)
@@ -181,7 +175,7 @@ class Worker:
             self.pending[request] = queue
         try:
             output = self.engine.add(pending.prompt, pending.params, logprobs=pending.logprobs)
-            self.running[pending.choice] = Running(request, self.pages_for(pending), output)
+            self.running[pending.choice] = Running(request, output)
         except SpecdecError as error:
             self.channel.outbox.put(frame({"refused": pending.choice, "reason": str(error)}))
 
