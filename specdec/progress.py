@@ -29,7 +29,8 @@ def progress_bar(label: str, total: int, done: int = 0) -> Iterator[Callable[[st
         def advance(note: str) -> None:
             nonlocal printed
             bar.update(task, advance=1, note=note)
-            if not console.is_terminal and monotonic() - printed > SECONDS_BETWEEN_LOG_LINES:
+            is_due = monotonic() - printed > SECONDS_BETWEEN_LOG_LINES
+            if is_due and not console.is_terminal and not bar.finished:  # rich prints the last line itself
                 console.print(bar.get_renderable())
                 printed = monotonic()
 
