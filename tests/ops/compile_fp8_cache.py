@@ -15,7 +15,16 @@ def report_fetches(compiled):
     """A tile of FP8 that is not fetched 16 bytes at a time shows as loads of one or two."""
     ptx = compiled.asm["ptx"]
     narrow, wide = re.search(r"(ld|st)\.global\S*\.[bu](8|16)\b", ptx), re.search(r"cp\.async.*\], (0x10|16)\b", ptx)
-    report(compiled, narrow=bool(narrow), wide=bool(wide))
+    slow = re.search(r"cvt(\.rn)?\.bf16\.f16", ptx)  # an SM does 16 of these a clock
+    report(compiled, narrow=bool(narrow), wide=bool(wide), slow=bool(slow))
+
+
+def attend(ops, rows, heads, kv_heads, dim, tree=False):
+    ints = torch.empty(16 * rows, dtype=torch.int64)
+    q, cache = torch.empty(16 * rows, heads, dim, dtype=torch.bfloat16), torch.empty(64, kv_heads, dim, dtype=FP8)
+    batch = Batch(ints[:rows], ints[:rows], ints[: rows + 1], 16, ints, ints, ints, ints.new_empty(rows, 100), 64)
+    batch.ancestors = ints.view(rows, 16) if tree else None
+    ops.attention(q, cache, cache, batch, True, None)
 
 
 if __name__ == "__main__":
@@ -25,5 +34,8 @@ if __name__ == "__main__":
     for capability in map(int, sys.argv[1:]):
         compile_for(capability, report_fetches, "rope_write|attention|compact")
         ops.rope_write(q, q[:, :8], q[:, :8], torch.empty(16, 128), None, None, 1e-6, cache, cache, ints)
-        ops.attention(q, cache, cache, batch, True, None)
         ops.compact_pages(cache[None], batch, ints[None])
+        attend(ops, rows=1, heads=32, kv_heads=8, dim=128)
+        attend(ops, rows=1, heads=16, kv_heads=4, dim=256)
+        attend(ops, rows=1, heads=16, kv_heads=4, dim=256, tree=True)
+        attend(ops, rows=96, heads=9, kv_heads=9, dim=64)

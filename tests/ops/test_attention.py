@@ -126,6 +126,7 @@ def test_scales_caps_and_sinks(module, splits, scale, cap, sunk, device, monkeyp
         ([(0, 7), (130, 1)], 2, 1, 24, torch.float32),
         ([(70, 3)], 2, 2, 16, torch.float16),
         on_gpu([(5000, 1), (50, 1)], 9, 3, 64, torch.bfloat16),
+        on_gpu([(20 * row, 16) for row in range(64)], 9, 9, 64, torch.bfloat16),
         on_gpu([(0, 900), (1000, 77)], 32, 8, 128, torch.bfloat16),
         on_gpu([(20000, 16), (2000, 16)], 16, 4, 256, torch.bfloat16),
     ],

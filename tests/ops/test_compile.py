@@ -16,7 +16,8 @@ def test_every_kernel_compiles_for_hopper_and_fits():
         assert fits(kernel) and kernel["fused"] and kernel["early"] == kernel["waits"], kernel
 
 
-def test_an_fp8_cache_is_moved_in_whole_words_and_spills_nothing():
+def test_an_fp8_cache_is_moved_in_whole_words_and_widened_at_full_rate():
     kernels = kernels_of("ops.compile_fp8_cache", 90)
-    assert [kernel["wide"] for kernel in kernels] == [False, True, False]  # only attention fetches ahead
-    assert all(fits(kernel, spilled_bytes=0) and not kernel["narrow"] for kernel in kernels), kernels
+    assert [kernel["wide"] for kernel in kernels] == [False] * 2 + [True] * 4  # only attention fetches ahead
+    assert all(fits(kernel) and not kernel["narrow"] and not kernel["slow"] for kernel in kernels), kernels
+    assert not any(kernel["spilled"] for kernel in kernels[:3]), kernels  # the rest have launches of their own

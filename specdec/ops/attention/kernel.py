@@ -15,9 +15,10 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.errors import SpecdecError
+from specdec.ops.attention.sums import widened
 from specdec.ops.batch import Batch, lineage
 from specdec.ops.card import Card, card_of
-from specdec.ops.formats import Activations, InputFormat
+from specdec.ops.formats import FP8, Activations, InputFormat
 from specdec.ops.formats_kernel import channels_per_program, new_output, store_output, warps_for
 from specdec.ops.launch import dense_rows, launch_next, launcher, wait_for_inputs
 from specdec.ops.quantize.kernel import quantize
@@ -73,6 +74,15 @@ def tuned_launch(queries: int, dim: int, element_size: int) -> Launch:
             return Launch(64, 64, 4, 5, 256, 168, keys_per_split=384)
         return Launch(64, 32, 4, 5, 128) if large_heads else Launch(64, 64, 4, 5, 256)
     return Launch(128, 32 if large_heads else 64, 8, 5, 128, 128 if small_heads else None)
+
+
+def for_fp8_cache(launch: Launch, dim: int, sequences: int) -> Launch:
+    """On Hopper, such a step is limited by widening its tiles. `sequences` counts each kv head of each row."""
+    if launch.queries == 16 and dim <= 64 and sequences >= launch.programs:  # lone warps pay only on a full GPU
+        return launch._replace(keys=32, warps=1, registers=None)
+    if launch.queries == 64 and dim == 256:  # at a byte each, twice the keys fit
+        return launch._replace(keys=64, stages=7)
+    return launch
 
 
 @triton.jit(
@@ -160,8 +170,8 @@ def attention_kernel(
         first_key = tile * BLOCK_K
         cell = tl.load(pages + first_key // PAGE_SIZE).to(tl.int64) * PAGE_SIZE + first_key % PAGE_SIZE
         is_key = (in_tile < length - first_key)[:, None] & (channel < DIM)  # a weight of 0 would not hide a NaN
-        key = tl.load(keys + cell * (KV_HEADS * DIM) + tile_elements, is_key, 0.0).to(query.dtype)
-        value = tl.load(values + cell * (KV_HEADS * DIM) + tile_elements, is_key, 0.0).to(query.dtype)
+        key = widened(tl.load(keys + cell * (KV_HEADS * DIM) + tile_elements, is_key, 0.0), query.dtype)
+        value = widened(tl.load(values + cell * (KV_HEADS * DIM) + tile_elements, is_key, 0.0), query.dtype)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if CAP is not None:
             scores = (2 * tl.sigmoid(scores * (2 / CAP)) - 1) * CAP  # tanh, which Triton's interpreter lacks
@@ -291,7 +301,10 @@ def attention(
     tokens, heads, dim = q.shape
     rows, kv_heads = batch.slots.shape[0], keys.shape[1]
     group = heads // kv_heads
-    launch = choose_launch(batch.width * group, dim, q.element_size(), card_of(q.device))
+    card = card_of(q.device)
+    launch = choose_launch(batch.width * group, dim, q.element_size(), card)
+    if card.is_hopper and keys.dtype == FP8 and q.element_size() == 2:
+        launch = for_fp8_cache(launch, dim, rows * kv_heads)
     block_k = min(launch.keys, batch.page_size)
     block_d = max(SMALLEST_DOT, triton.next_power_of_2(dim))
     query_tiles = triton.cdiv(batch.width * group, launch.queries)

@@ -27,6 +27,12 @@ def no_sums(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.te
 
 
 @triton.jit
+def widened(tile: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Cached keys or values in the queries' type. Triton's own way from FP8 to BF16 uses a slow unit of the SM."""
+    return tile if tile.dtype == dtype else tile.to(tl.float32).to(dtype)
+
+
+@triton.jit
 def add_tile(
     peak: tl.tensor,
     total: tl.tensor,
@@ -40,7 +46,8 @@ def add_tile(
     SCALE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """If the tile `hides` any key, a query sees those from query_at - behind to query_at, counted from its first."""
-    scores = tl.dot(query, tl.trans(key.to(query.dtype)), input_precision="ieee")
+    key, value = widened(key, query.dtype), widened(value, query.dtype)
+    scores = tl.dot(query, tl.trans(key), input_precision="ieee")
     if hides:
         in_tile = tl.arange(0, key.shape[0])
         scores = tl.where((in_tile <= query_at) & (in_tile >= query_at - behind), scores, -float("inf"))
@@ -48,7 +55,7 @@ def add_tile(
     weights = tl.exp2(tl.fma(scores, SCALE, -new_peak[:, None]))
     decay = tl.exp2(peak - new_peak)
     total = tl.fma(total, decay, tl.sum(weights, 1))
-    weighted = tl.dot(weights.to(query.dtype), value.to(query.dtype), weighted * decay[:, None], input_precision="ieee")
+    weighted = tl.dot(weights.to(query.dtype), value, weighted * decay[:, None], input_precision="ieee")
     return new_peak, total, weighted
 
 
