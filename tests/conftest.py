@@ -37,6 +37,18 @@ def root_logger():
 
 
 @pytest.fixture
+def fla_loop_counters(device, monkeypatch):
+    """fla takes a loop's counter for a tensor, which it is only in a compiled kernel."""
+    import triton.language as tl
+
+    def counters(*bounds):
+        return (tl.full([], i, tl.int32) for i in range(*bounds))
+
+    if device.type == "cpu":
+        monkeypatch.setattr("fla.ops.common.chunk_delta_h.range", counters, raising=False)
+
+
+@pytest.fixture
 def interpreter_loop_bounds(monkeypatch):
     """Triton's interpreter takes int() of a one-element array for a loop bound, which NumPy 2.4 refuses.
 

@@ -60,7 +60,7 @@ class RecurrentCache(ABC):
     def prefill(self, layer: int, inputs: DeltaInputs, batch: Batch) -> Tensor:
         """The output [N, value heads, V] for ragged rows in distinct slots, whose tokens are all kept.
 
-        A row starts at 0, or where the slot's last pass, itself a prefill, ended.
+        A row starts at 0, or where the slot's last pass, itself a prefill, ended. Padding rows may be empty.
         """
         states = self.load(layer, batch.slots, batch.starts).masked_fill_(batch.starts.view(-1, 1, 1, 1) == 0, 0)
         out, states = self.ops.delta_prefill(inputs, states, batch)

@@ -68,8 +68,8 @@ class Engine:
             drafter._quantize(target, *formats)
         self._launch = (GraphLauncher if self.uses_graphs else Launcher)(self._runner, self.max_batch)
         self._prefill_graphs = None
-        # A hybrid's prefill is planned on the host, and only a generic target's step is checked for capture.
-        if isinstance(self._launch, GraphLauncher) and not (target.config.is_hybrid or target.config.why_generic):
+        # Of a generic target, only the step is checked for capture.
+        if isinstance(self._launch, GraphLauncher) and not target.config.why_generic:
             self._prefill_graphs = PrefillGraphs(self._runner, self._launch.capturer, settings.prefill_tokens)
         self._automatic = Automatic(self._launch, drafts) if len(drafts) > 1 else None
         self._hint_tokens, self._hinted_chain = settings.hint_tokens, settings.hinted_chain(target.config, drafter)

@@ -6,7 +6,6 @@ from random import Random
 
 import pytest
 import torch
-import triton.language as tl
 from engine.test_backends import HostReads
 from tiny import ScriptedDrafter, save_drafter, tokens
 from tiny_hybrid import FULL, LINEAR, load_reference, reference_answer, save_hybrid
@@ -111,12 +110,7 @@ def test_a_dflash_drafter_leaves_sampled_output_as_it_is(folder, tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is off; test_hybrid_gpu.py runs the kernels")
-def test_the_triton_kernels_decode_as_transformers_does(tmp_path, interpreter_loop_bounds, monkeypatch):
-    def counters(*bounds):
-        """fla takes a loop's counter for a tensor, which it is only in a compiled kernel."""
-        return (tl.full([], i, tl.int32) for i in range(*bounds))
-
-    monkeypatch.setattr("fla.ops.common.chunk_delta_h.range", counters, raising=False)
+def test_the_triton_kernels_decode_as_transformers_does(tmp_path, interpreter_loop_bounds, fla_loop_counters):
     folder = save_hybrid(tmp_path, layer_types=[LINEAR, FULL], linear_num_key_heads=1, linear_num_value_heads=2)
     answer = reference_answer(load_reference(folder), PROMPTS[2], 23)
     drafter = ScriptedDrafter([answer], [7, 2, 7, 0], 8)

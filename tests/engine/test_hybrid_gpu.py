@@ -55,11 +55,13 @@ def expected(folder):
 )
 def test_replay_equals_eager_equals_the_references(folder, expected, backend, cache, block_size):
     alone = []
-    for graphs in (False, True):
+    for graphs, pads_prompts in ((False, False), (True, False), (True, True)):
         probe = Probe([output for output, _ in expected], [15, 0, 3, 15, 15, 8], block_size)
         settings = SIZES | {"backend": backend, "recurrent_cache": cache, "graphs": graphs}
         engine = Engine.from_pretrained(folder, probe, "cuda", "bfloat16", **settings)
-        assert engine.uses_graphs == graphs
+        assert engine.uses_graphs == graphs == (engine._prefill_graphs is not None)
+        if not pads_prompts:
+            engine._prefill_graphs = None
         for rows in ([0, 1, 2], [2, 0], [1]):  # later rounds take over the slots of earlier ones
             for row, (output, features) in zip(rows, decode(engine, probe.recorder, rows)):
                 answer, wanted = expected[row]
@@ -67,7 +69,7 @@ def test_replay_equals_eager_equals_the_references(folder, expected, backend, ca
                 assert max(output.step_lengths) == block_size
                 assert ((features - wanted).norm(dim=1) / wanted.norm(dim=1)).max() < TOLERANCE
         alone.append(features)
-    assert torch.equal(*alone), "with no padding, a graph runs the very kernels that the eager step does"
+    assert torch.equal(*alone[:2]), "with no padding, a graph runs the very kernels that the eager step does"
 
 
 class BranchingProbe(BranchingDrafter, Probe):

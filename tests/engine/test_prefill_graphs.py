@@ -1,5 +1,6 @@
 """Padded prefill passes against plain ones. On a CPU, a graph is stood in for by calling what it would capture."""
 
+from functools import partial
 from random import Random
 from types import SimpleNamespace
 
@@ -7,14 +8,17 @@ import pytest
 import torch
 from tiny import save_drafter, save_target
 from tiny_eagle3 import random_eagle3
-from tiny_hybrid import chat, noise
+from tiny_hybrid import FULL, LINEAR, chat, noise, save_hybrid
+from tiny_mixtures import save_qwen3_5_moe
 from tiny_qwen_vl import save_qwen_vl
 from tiny_vision import save_image_target
 
 from specdec import Drafter, Engine, SamplingParams
 from specdec.drafters.ngram import NgramDrafter
 from specdec.engine.prefill_graphs import PrefillGraphs
+from specdec.engine.prefixes import TOKENS_WORTH_A_PASS
 from specdec.engine.recorder import DraftingRecorder, FeatureRecorder
+from specdec.targets.host_reads import watching
 
 SIZES = {"max_batch": 12, "max_len": 300, "page_size": 32, "prefill_tokens": 200}
 PARAMS = SamplingParams(max_tokens=6, temperature=1.0, seed=1)
@@ -30,9 +34,9 @@ def capture_on_a_cpu(run):
     return SimpleNamespace(replay=run if result is None else lambda: result.copy_(run())), result
 
 
-def plain_and_padded(target, new_drafter, device):
-    plain = Engine.from_pretrained(target, new_drafter(), device, "float32", graphs=False, **SIZES)
-    padded = Engine.from_pretrained(target, new_drafter(), device, "float32", **SIZES)
+def plain_and_padded(target, new_drafter, device, **settings):
+    plain = Engine.from_pretrained(target, new_drafter(), device, "float32", graphs=False, **SIZES | settings)
+    padded = Engine.from_pretrained(target, new_drafter(), device, "float32", **SIZES | settings)
     if device.type == "cpu":
         padded._prefill_graphs = PrefillGraphs(padded._runner, capture_on_a_cpu, SIZES["prefill_tokens"])
     return plain, padded
@@ -57,6 +61,43 @@ def test_padding_changes_no_token_and_no_draft(tmp_path, folder, device, kind):
         for group in (prompts, [(start + prompt)[:290] for prompt in prompts]):  # the second has cached pages
             assert steps(padded.generate(group, PARAMS)) == steps(plain.generate(group, PARAMS))
     assert set(padded._prefill_graphs.graphs) == {(rows, size) for rows in (1, 8) for size in (64, 128, 256)}
+
+
+@pytest.mark.parametrize(
+    ("save", "cache"), [(save_hybrid, "replay"), (save_hybrid, "snapshots"), (save_qwen3_5_moe, "replay")]
+)
+def test_padding_leaves_a_hybrids_states_alone(tmp_path, device, monkeypatch, save, cache):
+    monkeypatch.setitem(TOKENS_WORTH_A_PASS, "cuda", 1)
+    engines = plain_and_padded(save(tmp_path), lambda: NgramDrafter(4), device, recurrent_cache=cache)
+    random = Random(0)
+    start = random.choices(range(64), k=70)
+    for lengths in ([64], [1], [280], [5, 9, 1], [8] * 8, [40, 150, 33]):
+        prompts = [random.choices(range(64), k=length) for length in lengths]
+        for group in (prompts, [(start + prompt)[:290] for prompt in prompts]):  # the second has saved states
+            plain, padded = (engine.generate(group, PARAMS) for engine in engines)
+            assert steps(padded) == steps(plain)
+    assert all(output.cached_tokens for output in padded) and len(engines[1]._prefill_graphs.graphs) > 3
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_hybrids_kernels_take_padding_and_never_read_the_device(
+    tmp_path, device, interpreter_loop_bounds, fla_loop_counters, exact
+):
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    target = save_hybrid(tmp_path, layer_types=[LINEAR, FULL], **heads)
+    settings = {"backend": "triton", "exact": exact, "max_batch": 2, "max_len": 60, "page_size": 64}
+    found = []
+    for engine in plain_and_padded(target, lambda: None, device, **settings):
+        output = engine.add([3, 1, 4, 1, 5], SamplingParams(3), logprobs=0)
+        while engine.busy:
+            engine.step()
+        found.append([place.logprob for place in output.logprobs])
+    assert found[1] == pytest.approx(found[0], abs=0 if exact else 1e-2)
+
+    (captured,) = engine._prefill_graphs.graphs.values()
+    with torch.inference_mode(), watching(captured.inputs.device) as reads:
+        engine._prefill_graphs.read(captured.prompts)
+    assert reads == []
 
 
 def test_first_tokens_follow_each_requests_controls(folder, device):
@@ -116,9 +157,10 @@ def test_recorded_features_are_the_same_with_padding(folder, device, drafts):
     torch.testing.assert_close(*found, atol=1e-2, rtol=1e-3)
 
 
-@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_5"])
 def test_images_take_their_places_among_the_padding(tmp_path, device, family):
-    target = save_image_target(tmp_path) if family == "idefics3" else save_qwen_vl(tmp_path, family)
+    others = {"idefics3": save_image_target, "qwen3_5": partial(save_hybrid, images=True)}
+    target = others.get(family, partial(save_qwen_vl, family=family))(tmp_path)
     plain, padded = plain_and_padded(target, lambda: None, device)
     pages = [chat(noise(64, 96)), chat(noise(96, 64))]
     for prompts in (pages[:1], [[1, 2, 3], *pages], [[4, 5]]):

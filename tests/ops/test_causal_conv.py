@@ -13,6 +13,7 @@ from specdec.ops.causal_conv import kernel, reference
         (5, 4, 1, [16, 2, 7], torch.float32),
         (130, 4, 16, [16, 16, 16], torch.float16),
         (24, 4, 16, [2, 50, 19], torch.float32),
+        (24, 4, 16, [0, 0, 19], torch.float32),
         (24, 2, 32, [32, 1, 40], torch.float32),
         on_gpu(8192, 4, 16, [700, 16, 3], torch.bfloat16),
     ],

@@ -1,6 +1,5 @@
 import pytest
 import torch
-import triton.language as tl
 from ops.cases import on_gpu
 from ops.delta_cases import delta_inputs, relative_error, rows_batch
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
@@ -25,13 +24,10 @@ def test_reference_matches_transformers():
     ("shape", "dtype"),
     [(DeltaShape(1, 2, 16, 24), torch.float32), on_gpu(DeltaShape(16, 32, 128, 128), torch.bfloat16)],
 )
-def test_fla_matches_the_reference_and_does_not_autotune(shape, dtype, device, monkeypatch):
+def test_fla_matches_the_reference_and_does_not_autotune(shape, dtype, device, monkeypatch, fla_loop_counters):
     monkeypatch.setattr(Autotuner, "_bench", lambda tuner, *_, **__: pytest.fail(f"{tuner.base_fn} was autotuned"))
-    if device.type == "cpu":  # fla takes a loop's counter for a tensor, which it is only in a compiled kernel
-        counters = lambda *bounds: (tl.full([], i, tl.int32) for i in range(*bounds))  # noqa: E731
-        monkeypatch.setattr("fla.ops.common.chunk_delta_h.range", counters, raising=False)
-    inputs, batch = delta_inputs(shape, 70, dtype, device), rows_batch([0, 1], [0, 0], [1, 69], device)
-    states = torch.randn(2, shape.value_heads, shape.key_dim, shape.value_dim, device=device)
+    inputs, batch = delta_inputs(shape, 70, dtype, device), rows_batch([2, 0, 1], [0, 0, 0], [0, 1, 69], device)
+    states = torch.randn(3, shape.value_heads, shape.key_dim, shape.value_dim, device=device)
     for actual, wanted in zip(
         kernel.delta_prefill(inputs, states, batch), reference.delta_prefill(inputs, states, batch)
     ):

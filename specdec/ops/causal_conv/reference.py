@@ -24,7 +24,7 @@ def causal_conv(x: Tensor, weight: Tensor, history: Tensor, batch: Batch) -> Ten
     places = torch.arange(len(x), device=x.device) + reach * rows
     line = x.new_empty(len(x) + reach * len(before), x.shape[1])
     line[places + reach] = x
-    line[places[batch.offsets[:-1], None] + torch.arange(reach, device=x.device)] = past
+    line[batch.offsets[:-1, None] + torch.arange(reach * len(before), device=x.device).view_as(before)] = past
     line, taps = widen(line), widen(weight).T.contiguous()
     if batch.ancestors is None:
         out = line[reach:] * taps[reach]
