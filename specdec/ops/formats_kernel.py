@@ -47,6 +47,12 @@ def warps_for(channels: int) -> int:
 
 
 @triton.jit
+def widened(tile: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """By way of float32, since Triton's direct conversion from FP8 to BF16 uses a slow unit of the SM."""
+    return tile if tile.dtype == dtype else tile.to(tl.float32).to(dtype)
+
+
+@triton.jit
 def store_output(
     values: tl.tensor,
     row: tl.tensor,

@@ -46,6 +46,16 @@ def steps(outputs):
     return [(output.token_ids, output.refused_ids) for output in outputs]
 
 
+def groups_of_prompts():
+    """Each group comes twice, and the second time its prompts have a start that the prefix cache can hold."""
+    random = Random(0)
+    start = random.choices(range(64), k=70)
+    for lengths in ([64], [1], [65], [280], [5, 9, 1], [120, 8], [3] * 12, [8] * 8, [40, 150, 33]):
+        prompts = [random.choices(range(64), k=length) for length in lengths]
+        yield prompts
+        yield [(start + prompt)[:290] for prompt in prompts]
+
+
 @pytest.mark.parametrize("kind", ["dflash2", "eagle3"])
 def test_padding_changes_no_token_and_no_draft(tmp_path, folder, device, kind):
     if kind == "eagle3":
@@ -54,12 +64,8 @@ def test_padding_changes_no_token_and_no_draft(tmp_path, folder, device, kind):
         save_drafter(tmp_path, folder, kind, selector_top_k=16)
     plain, padded = plain_and_padded(folder, lambda: tmp_path, device)
 
-    random = Random(0)
-    start = random.choices(range(64), k=70)
-    for lengths in ([64], [1], [65], [280], [5, 9, 1], [120, 8], [3] * 12, [8] * 8, [40, 150, 33]):
-        prompts = [random.choices(range(64), k=length) for length in lengths]
-        for group in (prompts, [(start + prompt)[:290] for prompt in prompts]):  # the second has cached pages
-            assert steps(padded.generate(group, PARAMS)) == steps(plain.generate(group, PARAMS))
+    for group in groups_of_prompts():
+        assert steps(padded.generate(group, PARAMS)) == steps(plain.generate(group, PARAMS))
     assert set(padded._prefill_graphs.graphs) == {(rows, size) for rows in (1, 8) for size in (64, 128, 256)}
 
 
@@ -69,13 +75,9 @@ def test_padding_changes_no_token_and_no_draft(tmp_path, folder, device, kind):
 def test_padding_leaves_a_hybrids_states_alone(tmp_path, device, monkeypatch, save, cache):
     monkeypatch.setitem(TOKENS_WORTH_A_PASS, "cuda", 1)
     engines = plain_and_padded(save(tmp_path), lambda: NgramDrafter(4), device, recurrent_cache=cache)
-    random = Random(0)
-    start = random.choices(range(64), k=70)
-    for lengths in ([64], [1], [280], [5, 9, 1], [8] * 8, [40, 150, 33]):
-        prompts = [random.choices(range(64), k=length) for length in lengths]
-        for group in (prompts, [(start + prompt)[:290] for prompt in prompts]):  # the second has saved states
-            plain, padded = (engine.generate(group, PARAMS) for engine in engines)
-            assert steps(padded) == steps(plain)
+    for group in groups_of_prompts():
+        plain, padded = (engine.generate(group, PARAMS) for engine in engines)
+        assert steps(padded) == steps(plain)
     assert all(output.cached_tokens for output in padded) and len(engines[1]._prefill_graphs.graphs) > 3
 
 

@@ -4,7 +4,7 @@ import re
 import sys
 
 import torch
-from ops.compiling import compile_for, report
+from ops.compiling import call_attention, compile_for, report
 
 from specdec.ops.batch import Batch
 from specdec.ops.formats import FP8
@@ -19,14 +19,6 @@ def report_fetches(compiled):
     report(compiled, narrow=bool(narrow), wide=bool(wide), slow=bool(slow))
 
 
-def attend(ops, rows, heads, kv_heads, dim, tree=False):
-    ints = torch.empty(16 * rows, dtype=torch.int64)
-    q, cache = torch.empty(16 * rows, heads, dim, dtype=torch.bfloat16), torch.empty(64, kv_heads, dim, dtype=FP8)
-    batch = Batch(ints[:rows], ints[:rows], ints[: rows + 1], 16, ints, ints, ints, ints.new_empty(rows, 100), 64)
-    batch.ancestors = ints.view(rows, 16) if tree else None
-    ops.attention(q, cache, cache, batch, True, None)
-
-
 if __name__ == "__main__":
     ops, ints = load_ops("triton"), torch.empty(16, dtype=torch.int64)
     q, cache = torch.empty(16, 32, 128, dtype=torch.bfloat16), torch.empty(64, 8, 128, dtype=FP8)
@@ -35,7 +27,7 @@ if __name__ == "__main__":
         compile_for(capability, report_fetches, "rope_write|attention|compact")
         ops.rope_write(q, q[:, :8], q[:, :8], torch.empty(16, 128), None, None, 1e-6, cache, cache, ints)
         ops.compact_pages(cache[None], batch, ints[None])
-        attend(ops, rows=1, heads=32, kv_heads=8, dim=128)
-        attend(ops, rows=1, heads=16, kv_heads=4, dim=256)
-        attend(ops, rows=1, heads=16, kv_heads=4, dim=256, tree=True)
-        attend(ops, rows=96, heads=9, kv_heads=9, dim=64)
+        call_attention(q.dtype, 16, 32, 8, 128, cache_dtype=FP8)
+        call_attention(q.dtype, 16, 16, 4, 256, cache_dtype=FP8)
+        call_attention(q.dtype, 16, 16, 4, 256, tree=True, cache_dtype=FP8)
+        call_attention(q.dtype, 16, 9, 9, 64, rows=96, cache_dtype=FP8)

@@ -71,9 +71,23 @@ def report(compiled, **more):
     print(json.dumps(line | {"waits": "griddepcontrol.wait" in compiled.asm["ptx"]} | more), flush=True)
 
 
-def call_attention(dtype, width, heads, kv_heads, dim, tree=False, gated=False, into=None, pages=100, **scoring):
-    ints, cache = torch.empty(width + 1, dtype=torch.int64), torch.empty(64, kv_heads, dim, dtype=dtype)
-    batch = Batch(ints[:1], ints[:1], ints[:2], width, ints, ints, ints, ints.new_empty(1, pages), 64)
-    batch.ancestors = ints[None, :width] if tree else None
-    q = torch.empty(width, heads, dim, dtype=dtype)
+def call_attention(
+    dtype,
+    width,
+    heads,
+    kv_heads,
+    dim,
+    tree=False,
+    gated=False,
+    into=None,
+    pages=100,
+    rows=1,
+    cache_dtype=None,
+    **scoring,
+):
+    ints = torch.empty(rows * width + 1, dtype=torch.int64)
+    cache = torch.empty(64, kv_heads, dim, dtype=cache_dtype or dtype)
+    batch = Batch(ints[:rows], ints[:rows], ints[: rows + 1], width, ints, ints, ints, ints.new_empty(rows, pages), 64)
+    batch.ancestors = ints[:-1].view(rows, width) if tree else None
+    q = torch.empty(rows * width, heads, dim, dtype=dtype)
     load_ops("triton").attention(q, cache, cache, batch, True, None, q if gated else None, into, **scoring)

@@ -15,11 +15,10 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.errors import SpecdecError
-from specdec.ops.attention.sums import widened
 from specdec.ops.batch import Batch, lineage
 from specdec.ops.card import Card, card_of
 from specdec.ops.formats import FP8, Activations, InputFormat
-from specdec.ops.formats_kernel import channels_per_program, new_output, store_output, warps_for
+from specdec.ops.formats_kernel import channels_per_program, new_output, store_output, warps_for, widened
 from specdec.ops.launch import dense_rows, launch_next, launcher, wait_for_inputs
 from specdec.ops.quantize.kernel import quantize
 

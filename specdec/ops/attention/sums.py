@@ -6,6 +6,8 @@ Sums are three tensors: each query's largest score, the total of its weights, an
 import triton
 import triton.language as tl
 
+from specdec.ops.formats_kernel import widened
+
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that a query with no keys gives no inf - inf
 
 
@@ -24,12 +26,6 @@ def split_of(key: tl.tensor, SPLIT_KEYS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def no_sums(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     return tl.full([ROWS], NO_PEAK, tl.float32), tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
-
-
-@triton.jit
-def widened(tile: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Cached keys or values in the queries' type. Triton's own way from FP8 to BF16 uses a slow unit of the SM."""
-    return tile if tile.dtype == dtype else tile.to(tl.float32).to(dtype)
 
 
 @triton.jit

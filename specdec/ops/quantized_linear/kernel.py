@@ -15,7 +15,7 @@ from torch import Tensor
 
 from specdec.ops.card import Card, card_of
 from specdec.ops.formats import TILE, Activations, Quantized
-from specdec.ops.formats_kernel import FP4_SHRINK, expand_fp4, fragment_order
+from specdec.ops.formats_kernel import FP4_SHRINK, expand_fp4, fragment_order, widened
 from specdec.ops.launch import launcher, wait_for_inputs
 
 MAX_SPLITS = 8
@@ -97,8 +97,8 @@ def multiply_steps(
             right, right_blocks = load_fp4(x, x_blocks, x_at, step, DEPTH, BLOCK_K, NATIVE)
         if weight_blocks is None:
             left = load_tile(weight + weight_at * DEPTH, step, DEPTH, BLOCK_K)
-            if left.dtype != right.dtype:  # by way of float32, since the direct conversion to BF16 is slow
-                left = left.to(tl.float32).to(TYPE)
+            if left.dtype != right.dtype:
+                left = widened(left, TYPE)
         else:
             left, left_blocks = load_fp4(weight, weight_blocks, weight_at, step, DEPTH, BLOCK_K, NATIVE)
         if NATIVE:
